@@ -1,0 +1,141 @@
+"""Backend `keops`: KeOps generates the reduction, and CuPy compiles and launches it on its own arrays."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpucg_kernels.arrays import Array, namespace, padded, round_up
+from gpucg_kernels.problem import Form, Problem, Progress, launches
+from gpucg_kernels.tracing import Formula
+
+SHARED_BYTES = 49152
+MAX_BLOCK = 128
+MAX_COLUMNS = 16
+"""Each column costs a thread three registers, so wider products go in groups."""
+BUSY_BLOCKS = 4096
+"""With fewer blocks of rows than this, the sum over z is split as well, to fill the device."""
+LAUNCH_WORK = 1e12
+"""Entries times bytes per point in one launch: some tens of milliseconds on an H100."""
+OPTIONS = ("--use_fast_math",)  # affects float32 only
+
+ENTRY = """
+extern "C" __global__ void __launch_bounds__({block}) product(
+    long long nx, long long share, real *out, real *x, real *z, real *v, real *w) {{
+  long long part = blockIdx.y;
+  real *arguments[] = {{x, z + part * share * {width}, v + part * share * {v_width}, w}};
+  GpuConv1DOnDevice(nx, share, out + part * nx * {columns}, arguments);
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Everything that the generated source depends on."""
+
+    formula: Formula
+    form: Form
+    isotropic: bool
+    width: int
+    columns: int
+    dtype: np.dtype[Any]
+
+    @property
+    def v_width(self) -> int:
+        """Pads a point and its v to whole 16-byte loads from shared memory."""
+        return round_up(self.width + self.columns, 16 // self.dtype.itemsize) - self.width
+
+    @property
+    def row_bytes(self) -> int:
+        return (self.width + self.v_width) * self.dtype.itemsize
+
+    @property
+    def block(self) -> int:
+        if self.row_bytes > SHARED_BYTES:
+            raise ValueError(f"KeOps cannot hold a point of {self.width} features in shared memory")
+        return min(MAX_BLOCK, 1 << (SHARED_BYTES // self.row_bytes).bit_length() - 1)
+
+    def keops_formula(self) -> str:
+        x, z = f"Var(0,{self.width},0)", f"Var(1,{self.width},1)"
+        if self.form == "dot":
+            # The operands are [|x|², 1, x] and [1, |z|², −2z], so the ones need no multiplying.
+            d = self.width - 2
+            u = f"Elem({x},0)+Elem({z},1)+(Extract({x},2,{d})|Extract({z},2,{d}))"
+        elif self.isotropic:
+            u = f"Square(Var(3,1,2))*SqDist({x},{z})"
+        else:
+            u = f"SqNorm2(Var(3,{self.width},2)*({x}-{z}))"
+        return f"Sum_Reduction(Profile({u})*Extract(Var(2,{self.v_width},1),0,{self.columns}),0)"
+
+
+@cache
+def source(reduction: Reduction) -> str:
+    """CUDA source whose entry point is `product`."""
+    c_type = "float" if reduction.dtype == np.float32 else "double"
+    script = Path(__file__).with_name("keops_codegen.py")
+    with tempfile.TemporaryDirectory() as scratch:
+        generated = subprocess.run(
+            [sys.executable, "-P", script, reduction.keops_formula(), "4", c_type],
+            env=os.environ | {"KEOPS_VERBOSE": "0", "KEOPS_CACHE_FOLDER": scratch},
+            capture_output=True,
+            text=True,
+        )
+    if generated.returncode:
+        raise RuntimeError(f"KeOps could not generate its reduction: {generated.stderr.strip()[-500:]}")
+    code = generated.stdout
+    # z is padded to whole blocks, so the inner loop gets a fixed length, which lets the compiler unroll it.
+    for old, new in {
+        'extern "C" __global__': "__device__ inline",
+        "extern __shared__": "extern __shared__ __align__(16)",
+        "for (signed long int jrel = 0; (jrel < blockDim.x) && (jrel < ny - jstart);": (
+            f"\n#pragma unroll {max(1, min(16, 128 // reduction.width))}\nfor (int jrel = 0; jrel < blockDim.x;"
+        ),
+        "blockDim.x": str(reduction.block),
+    }.items():
+        if old not in code:
+            raise RuntimeError("KeOps generated source of an unknown shape; install keopscore==2.3")
+        code = code.replace(old, new)
+    prelude = f"typedef {c_type} real;\n#define sqrt(x) sqrt(fabs(x))\n#define log2(x) log2(fabs(x))\n"
+    entry = ENTRY.format(
+        block=reduction.block, width=reduction.width, v_width=reduction.v_width, columns=reduction.columns
+    )
+    return prelude + reduction.formula.cuda() + code + entry
+
+
+class KeOpsEngine:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.x, self.z = problem.operands(problem.formula.rate)
+        self.weights = problem.weights(problem.formula.rate).astype(problem.dtype)
+        blocks = round_up(len(self.z), MAX_BLOCK) // MAX_BLOCK
+        self.parts = max(1, min(BUSY_BLOCKS * MAX_BLOCK // round_up(len(self.x), MAX_BLOCK), blocks // 4))
+        self.share = -(-blocks // self.parts) * MAX_BLOCK
+        self.z = padded(self.z, (self.parts * self.share, self.z.shape[1]), problem.dtype)
+
+    def product(self, v: Array, progress: Progress | None = None) -> Array:
+        import cupy
+
+        problem, (n, width) = self.problem, self.x.shape
+        out = namespace(v).empty((len(v), n))
+        rows = round_up(int(LAUNCH_WORK / (len(self.z) * width * problem.dtype.itemsize)) + 1, BUSY_BLOCKS * MAX_BLOCK)
+        work = [(c, i) for c in range(0, len(v), MAX_COLUMNS) for i in range(0, n, rows)]
+        for c, i in launches(work, progress):
+            group, x = v[c : c + MAX_COLUMNS], self.x[i : i + rows]
+            reduction = Reduction(problem.formula, problem.form, problem.isotropic, width, len(group), problem.dtype)
+            block = reduction.block
+            sums = cupy.empty((self.parts, len(x), len(group)), problem.dtype)
+            packed = padded(group.T, (len(self.z), reduction.v_width), problem.dtype)
+            cupy.RawKernel(source(reduction), "product", options=OPTIONS)(
+                (-(-len(x) // block), self.parts),
+                (block,),
+                (np.int64(len(x)), np.int64(self.share), sums, x, self.z, packed, self.weights),
+                shared_mem=block * reduction.row_bytes,
+            )
+            out[c : c + MAX_COLUMNS, i : i + rows] = sums.sum(axis=0, dtype=np.float64).T
+        return out

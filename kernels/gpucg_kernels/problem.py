@@ -1,0 +1,105 @@
+"""What an engine is asked to compute."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+
+from gpucg_kernels.arrays import Array, namespace
+from gpucg_kernels.formulas import Profile
+from gpucg_kernels.tracing import Formula, trace
+
+Form = Literal["dot", "difference"]
+"""How r² is found. |x|² + |z|² − 2x·z is faster, but loses digits far from the centre; Σ(x − z)² does not."""
+
+Progress = Callable[[float], None]
+"""Called during a product with the fraction done."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The matrix k(x_i, z_j), with x and z as the user gave them. `z` is None for the symmetric k(x_i, x_j)."""
+
+    x: Array
+    z: Array | None
+    profile: Profile
+    lengthscale: Array
+    """One per feature, on the host."""
+    centre: Array
+    """The origin of the dot form, beside the points."""
+    dtype: np.dtype[Any]
+    """The precision of the arithmetic."""
+    form: Form
+
+    @property
+    def symmetric(self) -> bool:
+        return self.z is None
+
+    @property
+    def columns(self) -> Array:
+        return self.x if self.z is None else self.z
+
+    @property
+    def formula(self) -> Formula:
+        return trace(self.profile)
+
+    @property
+    def isotropic(self) -> bool:
+        """Whether one weight serves all features, so that it can be applied after the sum over them."""
+        return bool((self.lengthscale == self.lengthscale[0]).all())
+
+    def weights(self, rate: float) -> Array:
+        """Float64 factors w with Σ (w (x − z))² = rate · r²."""
+        return namespace(self.x).asarray(np.sqrt(rate) / self.lengthscale)
+
+    def scaled(self, points: Array, rate: float) -> tuple[Array, Array]:
+        """Centred and weighted points with their squared norms, in float64 so that an offset costs no digits."""
+        scaled = points - self.centre
+        scaled *= self.weights(rate)
+        return scaled, (scaled * scaled).sum(axis=1)
+
+    def operands(self, rate: float) -> tuple[Array, Array]:
+        """Row and column points for this form. In the dot form their inner products are rate · r²."""
+        if self.form == "difference":
+            rows = self.x.astype(self.dtype, order="C")
+            return rows, rows if self.z is None else self.z.astype(self.dtype, order="C")
+        xp = namespace(self.x)
+        points, norms = self.scaled(self.x, rate)
+        rows = xp.ones((len(points), points.shape[1] + 2), self.dtype)
+        rows[:, 2:], rows[:, 0] = points, norms
+        if self.z is not None:
+            points, norms = self.scaled(self.z, rate)
+        columns = xp.ones((len(points), points.shape[1] + 2), self.dtype)
+        points *= -2
+        columns[:, 2:], columns[:, 1] = points, norms
+        return rows, columns
+
+
+class Engine(Protocol):
+    """Holds one problem's points in its own layout."""
+
+    def __init__(self, problem: Problem) -> None: ...
+
+    def product(self, v: Array, progress: Progress | None = None) -> Array:
+        """K applied to each row of `v`, whose entries are at most 1 in size. The result is float64."""
+        ...
+
+
+def launches(parts: Sequence[T], progress: Progress | None) -> Iterator[T]:
+    """Yield the equal parts of a GPU product, waiting between them so that progress and Ctrl-C keep up."""
+    import cupy
+
+    previous = None
+    for done, part in enumerate(parts):
+        yield part
+        if done + 1 < len(parts):
+            # Waiting for the launch before the latest one keeps the device busy.
+            latest = cupy.cuda.get_current_stream().record()
+            if previous is not None:
+                previous.synchronize()
+                if progress:
+                    progress(done / len(parts))
+            previous = latest
