@@ -1,10 +1,11 @@
-"""The radial kernels, each written once.
+"""The kernels, each written once.
 
-A profile maps r2 = |x − z|² / lengthscale² to k(x, z). It has no branches and takes `exp` and `sqrt` from `m`,
-so it runs as it is on NumPy and CuPy, and `tracing` can print it for the compiled engines.
+A profile maps r2 = |x − z|² / lengthscale² to k(x, z). It has no branches and takes `exp`, `log` and `sqrt` from
+`m`, so it runs as it is on NumPy and CuPy, and `tracing` can print it for the compiled engines.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 Profile = Callable[[Any, Any], Any]
@@ -38,3 +39,21 @@ def cauchy(r2: Any, m: Any) -> Any:
 
 
 PROFILES: dict[str, Profile] = {f.__name__: f for f in (gaussian, matern12, matern32, matern52, cauchy)}
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """(x·z + coef0)^degree. Its r2 is |x − z|² with the two norms left out, −2 x·z, so the same engines run it."""
+
+    degree: int
+    coef0: float
+
+    def __call__(self, r2: Any, m: Any) -> Any:
+        return (self.coef0 - 0.5 * r2) ** self.degree
+
+
+LINEAR = Polynomial(1, 0.0)
+
+
+def is_radial(profile: Profile) -> bool:
+    return not isinstance(profile, Polynomial)

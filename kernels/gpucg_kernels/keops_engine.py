@@ -4,15 +4,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, namespace, padded, round_up
-from gpucg_kernels.problem import Form, Problem, Progress, launches
+from gpucg_kernels.arrays import Array, padded, round_up
+from gpucg_kernels.launching import engine_errors, launches
+from gpucg_kernels.problem import Form, Problem, Progress
 from gpucg_kernels.tracing import Formula
 
 SHARED_BYTES = 49152
@@ -27,10 +28,10 @@ OPTIONS = ("--use_fast_math",)  # affects float32 only
 
 ENTRY = """
 extern "C" __global__ void __launch_bounds__({block}) product(
-    long long nx, long long share, real *out, real *x, real *z, real *v, real *w) {{
+    long long nx, long long stretch, real *out, real *x, real *z, real *v, real *w) {{
   long long part = blockIdx.y;
-  real *arguments[] = {{x, z + part * share * {width}, v + part * share * {v_width}, w}};
-  GpuConv1DOnDevice(nx, share, out + part * nx * {columns}, arguments);
+  real *arguments[] = {{x, z + part * stretch * {width}, v + part * stretch * {v_width}, w}};
+  GpuConv1DOnDevice(nx, stretch, out + part * nx * {columns}, arguments);
 }}
 """
 
@@ -110,32 +111,33 @@ def source(reduction: Reduction) -> str:
 
 class KeOpsEngine:
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
         self.x, self.z = problem.operands(problem.formula.rate)
+        self.reduction = Reduction(problem.formula, problem.form, problem.isotropic, self.x.shape[1], 1, problem.dtype)
+        self.rows = range(len(self.x))[problem.share.of(len(self.x))]
         self.weights = problem.weights(problem.formula.rate).astype(problem.dtype)
         blocks = round_up(len(self.z), MAX_BLOCK) // MAX_BLOCK
-        self.parts = max(1, min(BUSY_BLOCKS * MAX_BLOCK // round_up(len(self.x), MAX_BLOCK), blocks // 4))
-        self.share = -(-blocks // self.parts) * MAX_BLOCK
-        self.z = padded(self.z, (self.parts * self.share, self.z.shape[1]), problem.dtype)
+        launch_rows = min(len(self.x), int(LAUNCH_WORK / self.z.nbytes) + 1)
+        self.parts = max(1, min(BUSY_BLOCKS * MAX_BLOCK // round_up(launch_rows, MAX_BLOCK), blocks // 4))
+        self.stretch = -(-blocks // self.parts) * MAX_BLOCK
+        self.z = padded(self.z, (self.parts * self.stretch, self.z.shape[1]), problem.dtype)
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
         import cupy
 
-        problem, (n, width) = self.problem, self.x.shape
-        out = namespace(v).empty((len(v), n))
-        rows = round_up(int(LAUNCH_WORK / (len(self.z) * width * problem.dtype.itemsize)) + 1, BUSY_BLOCKS * MAX_BLOCK)
-        work = [(c, i) for c in range(0, len(v), MAX_COLUMNS) for i in range(0, n, rows)]
+        out, dtype = cupy.zeros((len(v), len(self.x))), self.x.dtype
+        step = round_up(int(LAUNCH_WORK / self.z.nbytes) + 1, MAX_BLOCK)
+        work = [(c, i) for c in range(0, len(v), MAX_COLUMNS) for i in self.rows[::step]]
         for c, i in launches(work, progress):
-            group, x = v[c : c + MAX_COLUMNS], self.x[i : i + rows]
-            reduction = Reduction(problem.formula, problem.form, problem.isotropic, width, len(group), problem.dtype)
-            block = reduction.block
-            sums = cupy.empty((self.parts, len(x), len(group)), problem.dtype)
-            packed = padded(group.T, (len(self.z), reduction.v_width), problem.dtype)
-            cupy.RawKernel(source(reduction), "product", options=OPTIONS)(
-                (-(-len(x) // block), self.parts),
-                (block,),
-                (np.int64(len(x)), np.int64(self.share), sums, x, self.z, packed, self.weights),
-                shared_mem=block * reduction.row_bytes,
-            )
-            out[c : c + MAX_COLUMNS, i : i + rows] = sums.sum(axis=0, dtype=np.float64).T
+            group, x = v[c : c + MAX_COLUMNS], self.x[i : min(i + step, self.rows.stop)]
+            reduction = replace(self.reduction, columns=len(group))
+            sums = cupy.empty((self.parts, len(x), len(group)), dtype)
+            packed = padded(group.T, (len(self.z), reduction.v_width), dtype)
+            with engine_errors():
+                cupy.RawKernel(source(reduction), "product", options=OPTIONS)(
+                    (-(-len(x) // reduction.block), self.parts),
+                    (reduction.block,),
+                    (np.int64(len(x)), np.int64(self.stretch), sums, x, self.z, packed, self.weights),
+                    shared_mem=reduction.block * reduction.row_bytes,
+                )
+            out[c : c + MAX_COLUMNS, i : i + len(x)] = sums.sum(axis=0, dtype=np.float64).T
         return out

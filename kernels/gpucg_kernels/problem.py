@@ -1,13 +1,13 @@
 """What an engine is asked to compute."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from gpucg_kernels.arrays import Array, namespace
-from gpucg_kernels.formulas import Profile
+from gpucg_kernels.formulas import Profile, is_radial
 from gpucg_kernels.tracing import Formula, trace
 
 Form = Literal["dot", "difference"]
@@ -16,7 +16,21 @@ Form = Literal["dot", "difference"]
 Progress = Callable[[float], None]
 """Called during a product with the fraction done."""
 
-T = TypeVar("T")
+
+class EngineError(RuntimeError):
+    """An engine could not compile or launch its kernel."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of `count` equal parts of a product. Their results add up to the whole."""
+
+    index: int = 0
+    count: int = 1
+
+    def of(self, size: int) -> slice:
+        """This part's stretch of `size` items."""
+        return slice(size * self.index // self.count, size * (self.index + 1) // self.count)
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Problem:
     dtype: np.dtype[Any]
     """The precision of the arithmetic."""
     form: Form
+    share: Share = Share()
 
     @property
     def symmetric(self) -> bool:
@@ -49,7 +64,7 @@ class Problem:
     @property
     def isotropic(self) -> bool:
         """Whether one weight serves all features, so that it can be applied after the sum over them."""
-        return bool((self.lengthscale == self.lengthscale[0]).all())
+        return self.form == "dot" or bool((self.lengthscale == self.lengthscale[0]).all())
 
     def weights(self, rate: float) -> Array:
         """Float64 factors w with Σ (w (x − z))² = rate · r²."""
@@ -57,9 +72,12 @@ class Problem:
 
     def scaled(self, points: Array, rate: float) -> tuple[Array, Array]:
         """Centred and weighted points with their squared norms, in float64 so that an offset costs no digits."""
+        xp = namespace(points)
+        if not is_radial(self.profile):
+            return points * self.weights(rate), xp.zeros(len(points))
         scaled = points - self.centre
         scaled *= self.weights(rate)
-        return scaled, (scaled * scaled).sum(axis=1)
+        return scaled, xp.einsum("ij,ij->i", scaled, scaled)
 
     def operands(self, rate: float) -> tuple[Array, Array]:
         """Row and column points for this form. In the dot form their inner products are rate · r²."""
@@ -81,25 +99,6 @@ class Problem:
 class Engine(Protocol):
     """Holds one problem's points in its own layout."""
 
-    def __init__(self, problem: Problem) -> None: ...
-
     def product(self, v: Array, progress: Progress | None = None) -> Array:
         """K applied to each row of `v`, whose entries are at most 1 in size. The result is float64."""
         ...
-
-
-def launches(parts: Sequence[T], progress: Progress | None) -> Iterator[T]:
-    """Yield the equal parts of a GPU product, waiting between them so that progress and Ctrl-C keep up."""
-    import cupy
-
-    previous = None
-    for done, part in enumerate(parts):
-        yield part
-        if done + 1 < len(parts):
-            # Waiting for the launch before the latest one keeps the device busy.
-            latest = cupy.cuda.get_current_stream().record()
-            if previous is not None:
-                previous.synchronize()
-                if progress:
-                    progress(done / len(parts))
-            previous = latest

@@ -21,8 +21,6 @@ class Formula:
 
     steps: tuple[tuple[str, str], ...]
     rate: float
-    peak: float
-    """k(x, x), which no entry of a positive definite kernel exceeds."""
     smooth: bool
     """False if k has a cusp at 0, where a rounding error δ in r² costs √δ."""
 
@@ -49,7 +47,7 @@ def trace(profile: Profile) -> Formula:
     peak, near, nearer = profile(np.array([0.0, 1e-6, 1e-8]), np).tolist()
     # A smooth profile falls in proportion to r², so a hundred times less at the nearer point; a cusp only ten.
     smooth = abs(peak - nearer) <= abs(peak - near) / 50 + 1e-14 * abs(peak)
-    return Formula((*((name, value) for value, name in tape.names.items()), ("k", result)), rate, peak, smooth)
+    return Formula((*((name, value) for value, name in tape.names.items()), ("k", result)), rate, smooth)
 
 
 class _Tape:
@@ -120,6 +118,9 @@ class _Term:
             return self.tape.sqrt(self)
         if exponent == 1:
             return self
+        if exponent % 2 == 0 and exponent:
+            half = self ** (exponent / 2)
+            return half * half
         if exponent > 1 and exponent % 0.5 == 0:
             return self * self ** (exponent - 1)
         return self.tape.exp(self.tape.log(self) * exponent)

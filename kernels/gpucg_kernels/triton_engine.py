@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpucg_kernels.arrays import Array, namespace, padded, round_up
-from gpucg_kernels.problem import Problem, Progress, launches
+from gpucg_kernels.launching import launches
+from gpucg_kernels.problem import Problem, Progress
 from gpucg_kernels.tracing import Formula
 
 PADDING = 256

@@ -1,0 +1,139 @@
+"""A kernel product on the first route that proves accurate on a few rows of this very data."""
+
+import warnings
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from gpucg.backends.devices import BackendError, BackendWarning
+from gpucg.backends.routes import COMPILED, Route, routes
+from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.dense import exact_block
+from gpucg_kernels.formulas import Profile
+from gpucg_kernels.problem import Engine, EngineError, Problem, Progress, Share
+from gpucg_kernels.threads import in_order
+
+TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+DTYPES = {"auto": ("float32", "float64"), "float32": ("float32",), "float64": ("float64",)}
+SAMPLE_ROWS = 8
+"""This many of the farthest rows are checked, and as many spread over the rest."""
+
+
+class Product:
+    """K times each row of an array. `route` is the engine in use, and `reason` says why.
+
+    `precision` "auto" means float32's accuracy, in float64 arithmetic if this data needs it for that.
+    A `route` that is given is used unchecked.
+    """
+
+    def __init__(
+        self,
+        x: Array,
+        z: Array | None,
+        profile: Profile,
+        lengthscale: Array | float = 1.0,
+        backend: str = "auto",
+        precision: str = "auto",
+        route: Route | None = None,
+        share: Share = Share(),  # noqa: B008
+    ) -> None:
+        xp, features = namespace(x), x.shape[1]
+        centre = xp.median(x[:: -(-len(x) // 255)].astype(float), axis=0)
+        scales = np.broadcast_to(np.asarray(lengthscale, float), features)
+        self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", share)
+        self._tolerance = TOLERANCE[DTYPES[precision][0]]
+        self._named = backend if route is None else route.backend
+        self._left = [route] if route else routes(backend, on_device(x), profile, features, DTYPES[precision])
+        self._rejected: list[str] = []
+        self._advance()
+
+    @property
+    def reason(self) -> str:
+        return "; ".join([*self._rejected, f"{self.route} {self._verdict}"])
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self.route.engine(self._posed(self._problem))
+
+    def __call__(self, v: Array, progress: Progress | None = None) -> Array:
+        xp = namespace(v)
+        largest = xp.abs(v).max(axis=1, keepdims=True).astype(float)
+        scale = xp.exp2(xp.ceil(xp.log2(xp.maximum(largest, 1e-300))))  # a power of two costs no digits
+        while True:
+            try:
+                result = self.engine.product(v / scale, progress)
+            except EngineError as error:
+                self._give_up(error)
+                self._advance()
+            else:
+                result *= scale
+                return result
+
+    def settle(self) -> None:
+        """Keep to this engine, and let go of the points, of which it has its own copy."""
+        if self.engine:
+            self._left = []
+            for name in ("_problem", "_reference"):
+                vars(self).pop(name, None)
+
+    def _posed(self, problem: Problem) -> Problem:
+        return replace(problem, dtype=np.dtype(self.route.dtype), form=self.route.form)
+
+    def _advance(self) -> None:
+        vars(self).pop("engine", None)
+        while True:
+            self.route: Route = self._left.pop(0)
+            if not self._left or (self.route.dtype, self.route.form) == ("float64", "difference"):
+                self._verdict = "is the most accurate route"
+                return
+            try:
+                error = self._sampled_error()
+            except EngineError as failure:
+                self._give_up(failure)
+                continue
+            if error <= self._tolerance:
+                self._verdict = f"is the fastest accurate route, with error {error:.1e} on sampled rows"
+                return
+            self._rejected.append(f"{self.route} had error {error:.1e}")
+            if self.route.backend in ("numba", "keops"):  # plain tiles round in the same way
+                alike = (self.route.dtype, self.route.form)
+                self._left = [route for route in self._left if (route.dtype, route.form) != alike] or [self.route]
+
+    def _give_up(self, error: EngineError) -> None:
+        backend = self.route.backend
+        self._left = [route for route in self._left if route.backend != backend]
+        if backend == self._named or not self._left:
+            raise BackendError(f"backend {backend!r} failed to compile or launch. {error}") from error
+        self._rejected.append(f"{self.route} failed: {error}")
+        if backend in COMPILED:
+            warnings.warn(f"{self.route} failed, so gpucg uses a slower engine. {error}", BackendWarning, stacklevel=2)
+
+    def _sampled_error(self) -> float:
+        """The worst error of a sampled row, relative to that row's typical result."""
+        rows, v, expected, sizes = self._reference
+        sample = replace(self._problem, x=rows, z=self._problem.columns, share=Share())
+        with np.errstate(all="ignore"):
+            errors = np.abs(to_host(self.route.engine(self._posed(sample)).product(v))[0] - expected)
+            return float((errors / sizes).max())
+
+    @cached_property
+    def _reference(self) -> tuple[Array, Array, Array, Array]:
+        problem = self._problem
+        x, z, xp = problem.x, problem.columns, namespace(problem.x)
+        step = max(1, (2**24 if on_device(x) else 2**18) // (x.shape[1] + 2 * SAMPLE_ROWS))
+        with np.errstate(over="ignore"):
+            norms = xp.concatenate([problem.scaled(x[i : i + step], 1.0)[1] for i in range(0, len(x), step)])
+        farthest = xp.argsort(-norms)[xp.asarray(np.minimum(2 ** np.arange(SAMPLE_ROWS) - 1, len(x) - 1))]
+        spread = xp.asarray(np.linspace(0, len(x) - 1, SAMPLE_ROWS).astype(int))
+        rows = x[xp.concatenate([farthest, spread])]
+        v = xp.asarray(np.random.default_rng(0).integers(0, 2, (1, len(z)), np.int8)) * 2.0 - 1.0
+        weights = None if (problem.lengthscale == 1).all() else problem.weights(1.0)
+
+        def sums(start: int) -> Array:
+            block = exact_block(problem.profile, rows, z[start : start + step], weights)
+            return xp.stack([block @ v[0, start : start + step], (block * block).sum(axis=1)])
+
+        expected, squares = to_host(sum(in_order(sums, range(0, len(z), step), not on_device(x))))
+        # A row far smaller than the others cannot spoil the product, so it is not held to its own size.
+        return rows, v, expected, np.sqrt(squares + 0.01 * np.median(squares) + 1e-40)

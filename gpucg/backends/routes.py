@@ -1,0 +1,69 @@
+"""The ways to compute a product, fastest first."""
+
+import warnings
+from dataclasses import dataclass
+from importlib import import_module
+
+from gpucg.backends.devices import BackendWarning, obstacle
+from gpucg_kernels.formulas import LINEAR, Profile, is_radial
+from gpucg_kernels.problem import Engine, Form, Problem
+from gpucg_kernels.tiles_engine import LinearEngine, TilesEngine
+from gpucg_kernels.tracing import trace
+
+BLAS_FEATURES = 2048
+"""Past this, a panel of points leaves the CPU's cache and BLAS beats the fused kernel."""
+CUBLAS_FEATURES = 100
+"""Past this, a point leaves a GPU thread's registers and cuBLAS beats KeOps."""
+COMPILED = {"triton": "TritonEngine", "keops": "KeOpsEngine", "numba": "NumbaEngine"}
+
+
+@dataclass(frozen=True)
+class Route:
+    backend: str
+    dtype: str
+    form: Form
+
+    def __str__(self) -> str:
+        return f"{self.backend} ({self.dtype}, {self.form} form)"
+
+    def engine(self, problem: Problem) -> Engine:
+        if problem.profile == LINEAR:
+            return LinearEngine(problem)
+        if self.backend not in COMPILED:
+            return TilesEngine(problem)
+        engine: Engine = getattr(import_module(f"gpucg_kernels.{self.backend}_engine"), COMPILED[self.backend])(problem)
+        return engine
+
+
+def routes(backend: str, device: bool, profile: Profile, features: int, dtypes: tuple[str, ...]) -> list[Route]:
+    """The candidates in order. The last is the most accurate."""
+    if profile == LINEAR:
+        return [Route("cupy" if device else "numpy", "float64", "dot")]
+    forms: list[Form] = ["dot"]
+    if is_radial(profile):
+        forms = ["dot", "difference"] if trace(profile).smooth else ["difference"]
+    found = []
+    for dtype in dtypes:
+        ranked = [(name, form) for form in forms for name in _backends(backend, device, features, form, dtype)]
+        # Plain tiles are far slower than a fused kernel in either form, unless BLAS has most of the work.
+        blas_wins = features > (CUBLAS_FEATURES if device else BLAS_FEATURES)
+        ranked.sort(key=lambda pair: pair[0] not in COMPILED and not (blas_wins and pair[1] == "dot"))
+        found += [Route(name, dtype, form) for name, form in ranked]
+    return found
+
+
+def _backends(backend: str, device: bool, features: int, form: Form, dtype: str) -> list[str]:
+    if backend == "triton" and dtype == "float64":  # tensor cores cannot give it
+        backend = "auto"
+    if backend != "auto":
+        return [backend]
+    if device:
+        names = ["cupy", "keops"] if features > CUBLAS_FEATURES else ["keops", "cupy"]
+        names = ["triton", *names] if dtype == "float32" else names
+    else:
+        names = ["numpy"] if features > BLAS_FEATURES and form == "dot" else ["numba", "numpy"]
+    usable = [name for name in names if not obstacle(name)]
+    if usable != names and len(usable) == 1:
+        message = f"{names[0]} cannot run, so gpucg uses the much slower {usable[0]}. {obstacle(names[0])}."
+        warnings.warn(message, BackendWarning, stacklevel=2)
+    return usable

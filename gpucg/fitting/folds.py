@@ -1,0 +1,58 @@
+"""Which rows the twins hold out. They are drawn first, so that nothing learned has seen the first fold."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, KFold, check_cv
+
+from gpucg.operators.runs import Fold
+from gpucg_kernels.arrays import Array
+
+MOST_HELD = 100_000
+MOST_FOLDS = 64
+
+
+def draw_folds(cv: Any, y: Array, groups: Array | None, weight: Array | None, seed: int) -> tuple[Fold, ...]:
+    """A tenth of the rows, and more such tenths while the data are small, unless the user has chosen."""
+    rows = len(y)
+    wanted = min(10, -(-5000 // rows))
+    if cv is None and groups is None:
+        usable = rows if weight is None else np.flatnonzero(weight)
+        count = rows if weight is None else int(np.count_nonzero(weight))
+        if count < 2:
+            return ()
+        size = count if wanted == 10 else min(wanted * max(count // 10, 1), MOST_HELD, count - 1)
+        drawn = np.random.default_rng(seed).choice(usable, size, replace=False)
+        return tuple(Fold(held, held) for held in map(np.sort, np.array_split(drawn, min(wanted, size))))
+    if groups is not None and (cv is None or isinstance(cv, (int, np.integer))):
+        distinct = len(np.unique(groups))
+        if distinct < 2:
+            raise ValueError("groups must have at least 2 distinct values, so that one can be held out")
+        splitter = GroupKFold(cv or min(10, distinct), shuffle=True, random_state=seed)
+    else:
+        splitter = KFold(int(cv)) if isinstance(cv, (int, np.integer)) else check_cv(cv)
+    splits: Iterable[tuple[Array, Array]] = splitter.split(np.empty((rows, 0)), y, groups)
+    folds = []
+    for train, test in splits:
+        folds.append(_checked_fold(train, test, rows, weight))
+        if cv is None and len(folds) == wanted:
+            break
+        if len(folds) > MOST_FOLDS:
+            raise ValueError(f"cv has more than {MOST_FOLDS} splits, and each one is a column of every product")
+    if not folds:
+        raise ValueError("cv has no splits")
+    return tuple(folds)
+
+
+def _checked_fold(train: Array, test: Array, rows: int, weight: Array | None) -> Fold:
+    trained, held = np.zeros(rows, bool), np.zeros(rows, bool)
+    try:
+        trained[np.asarray(train)], held[np.asarray(test)] = True, True
+    except IndexError as error:
+        raise ValueError(f"Each split of cv must give training and test rows, numbered below {rows}") from error
+    if (trained & held).any():
+        raise ValueError(f"A split of cv has row {np.argmax(trained & held)} among both its training and test rows")
+    if not all((mask if weight is None else weight[mask]).any() for mask in (trained, held)):
+        raise ValueError("Each split of cv needs training rows and test rows of non-zero weight")
+    return Fold(np.flatnonzero(held), np.flatnonzero(~trained))

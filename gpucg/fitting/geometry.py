@@ -1,0 +1,69 @@
+"""The map from the user's features to the points that the kernel sees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpucg_kernels.arrays import Array, namespace, on_device
+
+GROSS = 10
+"""A value is a gross outlier when it lies this many times the width of the others' range beyond that range."""
+
+
+def fences(values: Array) -> tuple[Array, Array]:
+    """Per column, the bounds outside which values are gross outliers."""
+    if len(values) < 10:
+        return np.full(values.shape[1], -np.inf), np.full(values.shape[1], np.inf)
+    trim = 1 + len(values) // 1000
+    low, high = np.partition(values, (trim, -1 - trim), axis=0)[[trim, -1 - trim]]
+    reach = np.where(high > low, GROSS * (high - low), np.inf)
+    return low - reach, high + reach
+
+
+def centre_and_scale(x: Array, weight: Array | None) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation without its gross outliers. A constant column has scale 1."""
+    low, high = fences(x)
+    usual = (x >= low) & (x <= high)
+    weights = usual * (1.0 if weight is None else weight[:, None])
+    anchor = x[usual.argmax(axis=0), np.arange(x.shape[1])]  # makes a constant column exactly zero
+    x = np.where(usual, x - anchor, 0)
+    size = np.maximum(np.abs(x).max(axis=0), 1e-300)
+    x /= size
+    mean = np.average(x, axis=0, weights=weights)
+    spread = np.sqrt(np.average((x - mean) ** 2, axis=0, weights=weights)) * size
+    return anchor + mean * size, np.where(spread > 0, spread, 1.0)
+
+
+def ramps(x: Array, knots: Array) -> Array:
+    """[…, stretch, feature]: how far x has come along each stretch between knots. The outer two have no end."""
+    xp = namespace(x)
+    low, high = knots[:-1].copy(), knots[1:].copy()
+    low[0], high[-1] = -np.inf, np.inf
+    return xp.minimum(xp.maximum(x[..., None, :], xp.asarray(low)), xp.asarray(high)) - xp.asarray(knots[:-1])
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """x ↦ (warp((x − centre) / scale) / lengthscale) · mixing. All fields are on the host."""
+
+    centre: Array
+    scale: Array
+    lengthscale: Array
+    knots: Array | None = None
+    slopes: Array | None = None
+    """The warp is linear between knots, with these slopes."""
+    mixing: Array | None = None
+    """Its rows have length 1, so that `lengthscale` remains the distance along each feature that makes r = 1."""
+
+    def __call__(self, x: Array) -> Array:
+        """Float64 points, beside `x`."""
+        xp = namespace(x)
+        points = xp.empty(x.shape)
+        step = max(1, (2**23 if on_device(x) else 2**14) // x.shape[1])
+        for start in range(0, len(x), step):
+            part = (x[start : start + step] - xp.asarray(self.centre)) / xp.asarray(self.scale)
+            if self.knots is not None:
+                part = xp.einsum("ikf,kf->if", ramps(part, self.knots), xp.asarray(self.slopes))
+            part /= xp.asarray(self.lengthscale)
+            points[start : start + step] = part if self.mixing is None else part @ xp.asarray(self.mixing)
+        return points

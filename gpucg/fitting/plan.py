@@ -1,0 +1,96 @@
+"""The automatic choices of a fit, and what they cost in memory and time."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gpucg.backends.routes import Route
+from gpucg.krylov.lanczos import BLOCK
+
+POOL_PER_CENTRE = 4
+PASSES = {"plain": 100, "preconditioned": 15, "projected": 15}
+"""Typical counts, for estimates of time."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Give a model's `plan_` as `solver=` to repeat its choices: one plan and one seed give one model."""
+
+    solver: str
+    backend: str
+    dtype: str
+    form: str
+    shift: float = 0.0
+    """The small ridge under the preconditioned and projected solvers."""
+    rank: int = 0
+    leaf: int = 0
+    n_centers: int = 0
+    expected_seconds: float = 0.0
+    reason: str = ""
+
+    @property
+    def route(self) -> Route:
+        return Route(self.backend, self.dtype, "dot" if self.form == "dot" else "difference")
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        detail = {"preconditioned": f" (rank {self.rank})", "projected": f" ({self.n_centers:,} centres)"}
+        return (
+            f"{self.solver}{detail.get(self.solver, '')} on {self.backend} in {self.dtype}, "
+            f"about {self.expected_seconds:.2g} s: {self.reason}"
+        )
+
+
+@dataclass(frozen=True)
+class Size:
+    """A fit's dimensions, and the bytes that one process needs for them."""
+
+    rows: int
+    features: int
+    variants: int
+    problems: int
+    held: int
+    ranks: int
+    device: bool
+
+    @property
+    def runs(self) -> int:
+        return self.variants * self.problems
+
+    def per_step(self, plan: Plan) -> int:
+        dimension = plan.n_centers or self.rows
+        return 8 * self.runs * (dimension + self.held) + 2 * self.problems * dimension * (4 if plan.dtype == "float32" else 8)
+
+    def fixed(self, plan: Plan) -> int:
+        if plan.solver == "projected":
+            centres = plan.n_centers
+            return 8 * centres * (self.pool(centres) + 4 * centres) + 8 * self.pool(centres) * 3 * min(centres, 1024)
+        vectors = 8 * self.rows * (4 * (self.features + 2) + 12 * self.runs + 3 * BLOCK * self.problems)
+        itemsize = 4 if plan.dtype == "float32" else 8
+        factors = itemsize * self.rows * (plan.rank + plan.leaf) * max(1, self.variants - 1) // self.ranks
+        return vectors + factors + 8 * 16 * plan.rank**2 + (2**31 if self.device and self.rows > 2**16 else 0) * bool(plan.rank)
+
+    def least(self, plan: Plan) -> int:
+        return self.fixed(plan) + BLOCK * self.per_step(plan)
+
+    def steps_within(self, plan: Plan, budget: int) -> int:
+        """How many products' basis vectors fit."""
+        return (budget - self.fixed(plan)) // self.per_step(plan) // BLOCK * BLOCK
+
+    def pool(self, centres: int) -> int:
+        return min(self.rows, POOL_PER_CENTRE * centres + 1024)
+
+    def entries(self, plan: Plan) -> float:
+        """The whole solve, counted in kernel entries. One costs about as much as `flops` dense operations."""
+        flops = 15
+        if plan.solver == "projected":
+            centres = plan.n_centers
+            setup = centres**2 * (2 * self.pool(centres) + 3 * centres) / flops
+            return setup + PASSES[plan.solver] * 2 * self.rows * centres / self.ranks
+        setup = self.rows * 4 * (plan.rank + plan.leaf) ** 2 / flops
+        return (setup + PASSES[plan.solver] * self.rows**2 / 2) / self.ranks
+
+
+def in_words(size: float) -> str:
+    return f"{size / 1e9:.3g} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

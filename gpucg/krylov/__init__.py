@@ -1,0 +1,1 @@
+"""The solver. It sees products, never points, devices or ranks."""

@@ -1,0 +1,99 @@
+"""Dense factorisations that NumPy and CuPy both lack."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.dense import block, diagonal
+from gpucg_kernels.formulas import Profile
+
+
+def inverse_cholesky(matrices: Array) -> Array:
+    """L⁻¹ with L Lᵀ = matrix, over any batch axes. By halves, so that matrix products do nearly all the work."""
+    xp, size = namespace(matrices), matrices.shape[-1]
+    if size <= (64 if on_device(matrices) else 24):
+        return xp.linalg.inv(xp.linalg.cholesky(matrices)) * xp.tri(size)
+    half, out = size // 2, xp.zeros_like(matrices)
+    first = out[..., :half, :half] = inverse_cholesky(matrices[..., :half, :half])
+    below = matrices[..., half:, :half] @ first.swapaxes(-1, -2)
+    second = inverse_cholesky(matrices[..., half:, half:] - below @ below.swapaxes(-1, -2))
+    out[..., half:, half:], out[..., half:, :half] = second, -(second @ (below @ first))
+    return out
+
+
+def add_to_diagonal(matrices: Array, values: Array | float) -> Array:
+    index = namespace(matrices).arange(matrices.shape[-1])
+    matrices[..., index, index] += values
+    return matrices
+
+
+class Landmarks(NamedTuple):
+    """Points whose features k(x, points) · inverse_factorᵀ have inner products close to k."""
+
+    points: Array
+    inverse_factor: Array
+    residual: float
+    """The mean of k(x, x) that they leave unexplained."""
+
+    def features(self, profile: Profile, x: Array) -> Array:
+        flat = x.reshape(-1, x.shape[-1])
+        features = block(profile, self.points, flat).T @ self.inverse_factor.T
+        return features.reshape(*x.shape[:-1], len(self.points))
+
+
+class PivotedCholesky:
+    """K + jitter·I ≈ FᵀF on a pool of points, with pivots drawn in proportion to what is still unexplained.
+
+    The jitter bounds the inverse factor, and so the rounding error that products with it can amplify.
+    """
+
+    def __init__(self, profile: Profile, pool: Array, jitter: float, seed: int, weights: Array | float = 1.0) -> None:
+        self.profile, self.pool, self.xp = profile, pool, namespace(pool)
+        self.left = to_host(diagonal(profile, pool))
+        self.weights = np.broadcast_to(weights, len(pool))
+        self.jitter = jitter * float(np.median(self.left) or 1)
+        self.factor = self.xp.empty((0, len(pool)))
+        self.pivots: list[int] = []
+        self._random = np.random.default_rng(seed)
+
+    @property
+    def residual(self) -> float:
+        free = np.delete(np.arange(len(self.pool)), self.pivots)
+        return float(np.average(self.left[free].clip(0), weights=self.weights[free])) if free.size else 0.0
+
+    def extend(self, rank: int) -> None:
+        """Grow to `rank` pivots, or until only the jitter is left to explain."""
+        xp, rank = self.xp, min(rank, len(self.pool))
+        factor = xp.empty((rank, len(self.pool)))
+        factor[: len(self.factor)] = self.factor
+        while (done := len(self.pivots)) < rank and (self.left.max() > self.jitter or not done):
+            chosen, inverse = self._draw(factor[:done], min(rank - done, max(32, min(done // 2, 1024))))
+            index = xp.asarray(chosen)
+            rows = block(self.profile, self.pool[index], self.pool)
+            rows[xp.arange(len(chosen)), index] += self.jitter
+            rows -= factor[:done, index].T @ factor[:done]
+            new = factor[done : done + len(chosen)] = xp.asarray(inverse) @ rows
+            self.left -= to_host(xp.einsum("ij,ij->j", new, new))
+            self.left[chosen] = 0
+            self.pivots += chosen.tolist()
+        self.factor = factor[: len(self.pivots)]
+
+    def landmarks(self) -> Landmarks:
+        points = self.pool[self.xp.asarray(self.pivots)]
+        gram = add_to_diagonal(block(self.profile, points, points), self.jitter)
+        return Landmarks(points, inverse_cholesky(gram), self.residual)
+
+    def _draw(self, factor: Array, count: int) -> tuple[Array, Array]:
+        """Up to `count` new pivots that do not repeat one another, and the inverse factor of their block."""
+        eligible = np.flatnonzero(self.left > min(self.jitter, self.left.max() - self.jitter * 1e-6))
+        # A race of exponential clocks samples without replacement, and rounding hardly ever changes its result.
+        clocks = self._random.exponential(size=len(self.left))[eligible]
+        drawn = eligible[np.argsort(-self.left[eligible] / clocks)[:count]]
+        index = self.xp.asarray(drawn)
+        points, known = self.pool[index], factor[:, index]
+        schur = add_to_diagonal(to_host(block(self.profile, points, points) - known.T @ known), self.jitter)
+        lower, order, rank, _ = lapack.dpstrf(schur, tol=0.05 * float(np.median(schur.diagonal())), lower=1)
+        inverse, _ = lapack.dtrtri(np.tril(lower[:rank, :rank]), lower=1)
+        return drawn[order[:rank] - 1], inverse

@@ -1,0 +1,130 @@
+"""The preconditioner P = F Fᵀ + blockdiag(K − F Fᵀ) + μI, as a factor S with S Sᵀ = P⁻¹.
+
+F captures the smooth part of K, and the blocks, which are leaves of nearby points, its rough part. With
+L Lᵀ = blockdiag + μI and G = L⁻¹F, S = L⁻ᵀ(I − G W Gᵀ) for a small matrix W.
+
+A twin needs P restricted to its own rows. Its held-out rows go last in each leaf, and since L is triangular, the
+rest of L is then that restriction. So the first twin shares its factors with the real run.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpucg.operators.linalg import Landmarks, add_to_diagonal, inverse_cholesky
+from gpucg.operators.team import Team
+from gpucg_kernels.arrays import Array, namespace, on_device
+from gpucg_kernels.dense import block
+from gpucg_kernels.formulas import Profile
+from gpucg_kernels.problem import Share
+from gpucg_kernels.threads import in_order, thread_count
+
+
+def split_into_leaves(x: Array, leaf: int) -> Array:
+    """(leaves, at most `leaf`) row numbers, by halving along principal axes. Those past len(x) are fillers."""
+    xp, levels = namespace(x), max(0, -(-len(x) // leaf) - 1).bit_length()
+    order = xp.arange(-(-len(x) >> levels) << levels)[None]
+    for _ in range(levels):
+        sample = x[order[:, :: max(1, order.shape[1] // 256)] % len(x)]
+        sample -= sample.mean(axis=1, keepdims=True)
+        axis = sample[:, :1] - sample[:, -1:]
+        for _ in range(6):
+            axis = (axis @ sample.swapaxes(1, 2)) @ sample
+            axis /= xp.maximum(xp.abs(axis).max(axis=2, keepdims=True), 1e-300)
+        halves = xp.argsort((x[order % len(x)] * axis).sum(axis=2), axis=1)
+        order = xp.take_along_axis(order, halves, axis=1).reshape(2 * len(order), -1)
+    return order
+
+
+class Whitener:
+    """Each member of the team builds and applies the factors of its own leaves."""
+
+    def __init__(
+        self, profile: Profile, x: Array, roots: Array, leaves: Array, landmarks: Landmarks, mu: float, dtype: str, team: Team
+    ) -> None:
+        """`roots` is (variants, rows): the square roots of each variant's weights."""
+        xp = namespace(x)
+        self.team, self.xp, self.rows, self.leaves = team, xp, len(x), leaves.shape
+        self.mine = team.share.of(len(leaves))
+        roots = xp.concatenate([roots, xp.zeros((len(roots), leaves.size - len(x)))], axis=1)
+        self.groups = [slice(0, 2), *(slice(v, v + 1) for v in range(2, len(roots)))]
+        self.factors = [
+            _Factors(profile, x, roots[variants], leaves[self.mine], landmarks, mu, dtype, team) for variants in self.groups
+        ]
+
+    def expand(self, u: Array) -> Array:
+        """S u, for as many leading variants as `u` has."""
+        out = self.xp.zeros(u.shape)
+        for variants, factors in zip(self.groups, self.factors, strict=True):
+            if len(own := u[variants]):
+                own = own.reshape(*own.shape[:2], *self.leaves)[:, :, self.mine]
+                out[variants][:, :, factors.order] = factors.expand(own)
+        return self.team.sum(out)[:, :, : self.rows]
+
+    def contract(self, r: Array) -> Array:
+        """Sᵀ r."""
+        out = self.xp.zeros((*r.shape[:2], *self.leaves))
+        for variants, factors in zip(self.groups, self.factors, strict=True):
+            out[variants, :, self.mine] = factors.contract(r[variants][:, :, factors.order % self.rows])
+        return self.team.sum(out.reshape(*r.shape[:2], -1))
+
+
+class _Factors:
+    """L⁻¹, G and each variant's W, for variants that differ only in the last rows of each leaf.
+
+    Vectors come and go as (variants, problems, leaves, rows in a leaf).
+    """
+
+    def __init__(
+        self, profile: Profile, x: Array, roots: Array, leaves: Array, landmarks: Landmarks, mu: float, dtype: str, team: Team
+    ) -> None:
+        xp, (count, size), rank = namespace(x), leaves.shape, len(landmarks.points)
+        self.xp, self.team, self.threaded = xp, team, not on_device(x)
+        held_last = xp.argsort((roots[-1][leaves] == 0) * size + xp.arange(size), axis=1)
+        self.order = xp.take_along_axis(leaves, held_last, axis=1)
+        self.active = (roots[:, self.order] > 0)[:, None]
+        self.inverse, self.smooth = xp.empty((count, size, size), dtype), xp.empty((count, size, rank), dtype)
+
+        def build(part: slice) -> Array:
+            points, weights = x[self.order[part] % len(x)], roots[0][self.order[part]][:, :, None]
+            features = landmarks.features(profile, points)
+            rough = block(profile, points, points)
+            rough -= features @ features.swapaxes(1, 2)
+            rough *= weights
+            rough *= weights.swapaxes(1, 2)
+            self.inverse[part] = inverse = inverse_cholesky(add_to_diagonal(rough, mu))
+            self.smooth[part] = (inverse * weights.swapaxes(1, 2)) @ features
+            smooth = self.smooth[part].reshape(-1, rank).astype(float)
+            gram = smooth.T @ smooth
+            left_out = [smooth[(active[0] ^ self.active[0, 0])[part].ravel()] for active in self.active]
+            return xp.stack([gram - rows.T @ rows for rows in left_out])
+
+        step = max(1, (2**18 if self.threaded else 2**25) // (size * max(size, rank)))
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        grams = team.sum(sum(in_order(build, parts, self.threaded), xp.zeros((len(roots), rank, rank))))
+        # With C Cᵀ = I + GᵀG, W = C⁻ᵀ(C + I)⁻¹ makes I − G W Gᵀ a square root of (I + G Gᵀ)⁻¹.
+        inverses = [inverse_cholesky(add_to_diagonal(gram, 1.0)) for gram in grams]
+        self.middle = xp.stack([c.T @ xp.linalg.solve(add_to_diagonal(c.copy(), 1.0), c) for c in inverses])
+
+    def expand(self, u: Array) -> Array:
+        u = self._correct(u * self.active[: len(u)], self.middle.swapaxes(1, 2)[: len(u)])
+        return self._by_leaf(u, lambda part: self.inverse[part])
+
+    def contract(self, r: Array) -> Array:
+        u = self._by_leaf(r, lambda part: self.inverse[part].swapaxes(1, 2)) * self.active
+        return self._correct(u, self.middle)
+
+    def _correct(self, u: Array, middle: Array) -> Array:
+        """u − u G middle Gᵀ, on each variant's own rows."""
+        small = self.team.sum(self._by_leaf(u, lambda part: self.smooth[part]).sum(axis=2, dtype=float)) @ middle
+        spread = self.xp.broadcast_to(small[:, :, None], (*u.shape[:3], small.shape[-1]))
+        return u - self._by_leaf(spread, lambda part: self.smooth[part].swapaxes(1, 2)) * self.active[: len(u)]
+
+    def _by_leaf(self, u: Array, matrices: Callable[[slice], Array]) -> Array:
+        """Each leaf's stretch of `u` times that leaf's matrix."""
+        variants, problems, count, size = u.shape
+        rows = u.transpose(2, 0, 1, 3).astype(self.inverse.dtype, order="C").reshape(count, variants * problems, size)
+        threads = thread_count() if self.threaded and self.smooth.size > 2**21 else 1
+        parts = [Share(index, threads).of(count) for index in range(threads)]
+        out = self.xp.concatenate(list(in_order(lambda part: rows[part] @ matrices(part), parts)))
+        return out.reshape(count, variants, problems, out.shape[-1]).transpose(1, 2, 0, 3)

@@ -1,0 +1,120 @@
+"""SIMD registers as Python values, for use inside a Numba intrinsic.
+
+LLVM's own vectoriser cannot keep a tile of distances in registers through the profile and both sums, so the Numba
+engine spells its vectors out. The operations are LLVM's portable ones, and compile for any CPU.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+FUSED = ("contract", "nsz")
+
+
+@dataclass(frozen=True)
+class Vector:
+    simd: Simd
+    value: Any
+
+    def _apply(self, operation: Callable[..., Any], other: Vector) -> Vector:
+        return Vector(self.simd, operation(self.value, other.value, flags=FUSED))
+
+    def __add__(self, other: Vector) -> Vector:
+        return self._apply(self.simd.builder.fadd, other)
+
+    def __sub__(self, other: Vector) -> Vector:
+        return self._apply(self.simd.builder.fsub, other)
+
+    def __mul__(self, other: Vector) -> Vector:
+        return self._apply(self.simd.builder.fmul, other)
+
+    def __truediv__(self, other: Vector) -> Vector:
+        return self._apply(self.simd.builder.fdiv, other)
+
+
+class Simd:
+    """Emits operations on vectors of `lanes` floats. Its `real`, `sqrt`, `exp2` and `log2` run a traced formula."""
+
+    def __init__(self, builder: Any, dtype: np.dtype[Any], lanes: int) -> None:
+        self.builder, self.lanes, self.info = builder, lanes, np.finfo(dtype)
+        self.single = dtype == np.float32
+        self.floats = ir.VectorType(ir.FloatType() if self.single else ir.DoubleType(), lanes)
+        self.integers = ir.VectorType(ir.IntType(self.info.bits), lanes)
+
+    def real(self, number: float) -> Vector:
+        return Vector(self, ir.Constant(self.floats, [float(number)] * self.lanes))
+
+    def load(self, pointer: Any) -> Vector:
+        return Vector(self, self.builder.load(self._as_vector(pointer), typ=self.floats, align=self.info.bits // 8))
+
+    def store(self, pointer: Any, x: Vector) -> None:
+        self.builder.store(x.value, self._as_vector(pointer), align=self.info.bits // 8)
+
+    def broadcast(self, pointer: Any) -> Vector:
+        first = self.builder.insert_element(self.real(0).value, self.builder.load(pointer), ir.IntType(32)(0))
+        zeros = ir.Constant(ir.VectorType(ir.IntType(32), self.lanes), None)
+        return Vector(self, self.builder.shuffle_vector(first, first, zeros))
+
+    def variable(self, x: Vector) -> Any:
+        """A register that a loop may update, through `load` and `store`."""
+        pointer = cgutils.alloca_once(self.builder, self.floats)
+        self.store(pointer, x)
+        return pointer
+
+    def sqrt(self, x: Vector) -> Vector:
+        # The dot form can round a zero distance below zero.
+        return self._call("sqrt", self._call("fabs", x))
+
+    def exp2(self, x: Vector) -> Vector:
+        """2^whole · 2^rest with |rest| ≤ 1/2. Tiny results become 0, as subnormal numbers are very slow."""
+        builder, mantissa = self.builder, self.info.nmant
+        magic = self.real(1.5 * 2.0**mantissa)  # adding it leaves x, rounded, in the low bits
+        shifted = x + magic
+        rest = x - (shifted - magic)
+        nodes = np.polynomial.chebyshev.chebpts1(64) / 2
+        powers = range(1, 6 if self.single else 12)
+        series = np.polynomial.polynomial.polyfit(nodes, np.expm1(nodes * math.log(2)), powers, w=2**-nodes)
+        fraction = self._polynomial(rest, [1.0, *series[1:]])
+        bits = builder.add(self._bits(fraction), builder.shl(self._bits(shifted), self._integer(mantissa)))
+        visible = builder.fcmp_unordered(">", x.value, self.real(self.info.minexp + mantissa + 3).value)
+        return Vector(self, builder.select(visible, builder.bitcast(bits, self.floats), self.real(0).value))
+
+    def log2(self, x: Vector) -> Vector:
+        """whole + log2(rest) with rest within a factor √2 of 1, by the series for artanh."""
+        builder, mantissa, one = self.builder, self._integer(self.info.nmant), self.real(1)
+        bits = self._bits(self._call("fabs", x))
+        whole = builder.ashr(builder.sub(bits, self._bits(self.real(math.sqrt(0.5)))), mantissa)
+        rest = Vector(self, builder.bitcast(builder.sub(bits, builder.shl(whole, mantissa)), self.floats))
+        t = (rest - one) / (rest + one)
+        series = [2 / math.log(2) / odd for odd in range(1, 10 if self.single else 22, 2)]
+        result = Vector(self, builder.sitofp(whole, self.floats)) + t * self._polynomial(t * t, series)
+        zero = builder.icmp_signed("==", bits, self._integer(0))
+        return Vector(self, builder.select(zero, self.real(-math.inf).value, result.value))
+
+    def _polynomial(self, x: Vector, coefficients: list[float]) -> Vector:
+        result = self.real(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            result = result * x + self.real(coefficient)
+        return result
+
+    def _call(self, name: str, x: Vector) -> Vector:
+        signature = ir.FunctionType(self.floats, [self.floats])
+        full_name = f"llvm.{name}.v{self.lanes}f{self.info.bits}"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+        return Vector(self, self.builder.call(function, [x.value]))
+
+    def _as_vector(self, pointer: Any) -> Any:
+        return self.builder.bitcast(pointer, self.floats.as_pointer())
+
+    def _bits(self, x: Vector) -> Any:
+        return self.builder.bitcast(x.value, self.integers)
+
+    def _integer(self, number: int) -> Any:
+        return ir.Constant(self.integers, [int(number)] * self.lanes)

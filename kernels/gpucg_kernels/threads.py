@@ -1,0 +1,79 @@
+"""One source of CPU threads. BLAS is held to one thread while ours run, so the two never fight over cores."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import TypeVar
+
+from joblib import cpu_count
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+thread_cap: ContextVar[int | None] = ContextVar("thread_cap", default=None)
+"""Set where several processes divide one host's cores."""
+
+_cores = cache(cpu_count)  # heeds CPU affinity and container quotas
+_controller = cache(ThreadpoolController)
+_lock, _limit = threading.Lock(), ExitStack()
+_holders = 0
+
+
+def thread_count() -> int:
+    settings = (os.environ.get(name, "").split(",")[0] for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"))
+    limits = [_cores(), thread_cap.get(), *(int(setting) for setting in settings if setting.isdecimal())]
+    return min(limit for limit in limits if limit)
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """The limit is process-wide, so the last of several concurrent holders lifts it."""
+    global _holders
+    with _lock:
+        if not _holders:
+            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _limit.close()
+
+
+@contextmanager
+def threaded_blas() -> Iterator[None]:
+    """For one large factorisation, which only BLAS can spread over the cores."""
+    with serial_blas():
+        _controller().limit(limits=thread_count(), user_api="blas")
+        try:
+            yield
+        finally:
+            _controller().limit(limits=1, user_api="blas")
+
+
+def in_order(function: Callable[[T], U], items: Sequence[T], threaded: bool = True) -> Iterator[U]:
+    """`map` on all threads. Results keep their order, so that sums of them do not depend on timing."""
+    threads = min(thread_count(), len(items)) if threaded else 1
+    if threads <= 1:
+        yield from map(function, items)
+        return
+    with serial_blas():
+        pool = ThreadPoolExecutor(threads)
+        pending: deque[Future[U]] = deque()
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) > 3 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
