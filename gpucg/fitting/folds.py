@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, KFold, check_cv
 
 from gpucg.operators.runs import Fold
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, to_host
 
 MOST_HELD = 100_000
 MOST_FOLDS = 64
@@ -32,7 +32,7 @@ def draw_folds(cv: Any, y: Array, groups: Array | None, weight: Array | None, se
         splitter = GroupKFold(cv or min(10, distinct), shuffle=True, random_state=seed)
     else:
         splitter = KFold(int(cv)) if isinstance(cv, (int, np.integer)) else check_cv(cv)
-    splits: Iterable[tuple[Array, Array]] = splitter.split(np.empty((rows, 0)), y, groups)
+    splits: Iterable[tuple[Array, Array]] = splitter.split(np.empty((rows, 0)), to_host(y).argmax(axis=1) if y.shape[1] > 1 else to_host(y)[:, 0], groups)
     folds = []
     for train, test in splits:
         folds.append(_checked_fold(train, test, rows, weight))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, namespace, on_device
+from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 
 GROSS = 10
 """A value is a gross outlier when it lies this many times the width of the others' range beyond that range."""
@@ -12,26 +12,27 @@ GROSS = 10
 
 def fences(values: Array) -> tuple[Array, Array]:
     """Per column, the bounds outside which values are gross outliers."""
+    xp, trim = namespace(values), 1 + len(values) // 1000
     if len(values) < 10:
-        return np.full(values.shape[1], -np.inf), np.full(values.shape[1], np.inf)
-    trim = 1 + len(values) // 1000
-    low, high = np.partition(values, (trim, -1 - trim), axis=0)[[trim, -1 - trim]]
-    reach = np.where(high > low, GROSS * (high - low), np.inf)
+        return xp.full(values.shape[1], -np.inf), xp.full(values.shape[1], np.inf)
+    ordered = xp.sort(values.T, axis=1)
+    low, high = ordered[:, trim], ordered[:, -1 - trim]
+    reach = xp.where(high > low, GROSS * (high - low), np.inf)
     return low - reach, high + reach
 
 
-def centre_and_scale(x: Array, weight: Array | None) -> tuple[Array, Array]:
+def centre_and_scale(x: Array, weight: Array) -> tuple[Array, Array]:
     """Each column's mean and standard deviation without its gross outliers. A constant column has scale 1."""
-    low, high = fences(x)
+    xp, (low, high) = namespace(x), fences(x)
     usual = (x >= low) & (x <= high)
-    weights = usual * (1.0 if weight is None else weight[:, None])
-    anchor = x[usual.argmax(axis=0), np.arange(x.shape[1])]  # makes a constant column exactly zero
-    x = np.where(usual, x - anchor, 0)
-    size = np.maximum(np.abs(x).max(axis=0), 1e-300)
+    anchor = x[usual.argmax(axis=0), xp.arange(x.shape[1])]  # makes a constant column exactly zero
+    x = xp.where(usual, x - anchor, 0.0)
+    size = xp.maximum(xp.abs(x).max(axis=0), 1e-300)
     x /= size
-    mean = np.average(x, axis=0, weights=weights)
-    spread = np.sqrt(np.average((x - mean) ** 2, axis=0, weights=weights)) * size
-    return anchor + mean * size, np.where(spread > 0, spread, 1.0)
+    total = weight @ usual
+    mean = weight @ x / total
+    spread = xp.sqrt(weight @ (usual * (x - mean) ** 2) / total) * size
+    return to_host(anchor + mean * size), to_host(xp.where(spread > 0, spread, 1.0))
 
 
 def ramps(x: Array, knots: Array) -> Array:

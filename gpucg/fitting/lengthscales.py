@@ -1,6 +1,7 @@
 """Learn the geometry, and the kernel family if asked, with no more freedom than the data can support."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from gpucg.fitting.neighbourhoods import (
     ridge_curve,
 )
 from gpucg.operators.team import Team
-from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.arrays import Array, on_device, to_host
+from gpucg_kernels.dense import squared_distances
 from gpucg_kernels.formulas import Profile, matern32
 
 FEWEST_ROWS = 16
@@ -23,14 +25,26 @@ AMPLE_ROWS_PER_PARAMETER = 40
 """With fewer, more freedom must prove itself on rows that the descent did not use."""
 
 
+class Search(NamedTuple):
+    rows: int
+    """In the whole fit."""
+    seed: int
+    team: Team
+    deadline: float
+
+
 def learn(
-    families: list[Profile], sample: Sample, units: list[Array], most: Freedom, rows: int, seed: int, team: Team, deadline: float
+    families: list[Profile], sample: Sample, units: list[Array], most: Freedom | None, search: Search
 ) -> tuple[Profile, Guess]:
-    """`sample.x` is standardised. Each of `units` is a set of length scales that could be shared, up to a factor."""
+    """`sample.x` is standardised. Each of `units` is a set of length scales that could be shared, up to a factor.
+
+    With no freedom at all, the one set of `units` is kept as it is and only the family is chosen.
+    """
+    rows, seed, team, deadline = search
     profile = matern32 if len(families) > 1 else families[0]
-    shares = [unit * _typical_distance(sample, unit) for unit in units]
+    shares = [unit * _typical_distance(sample, unit) for unit in units] if most else units
     size, features = len(sample), sample.x.shape[1]
-    if len(np.unique(to_host(sample.x[:256]), axis=0)) < FEWEST_ROWS and size < 256:
+    if size < 256 and len(np.unique(to_host(sample.x), axis=0)) < FEWEST_ROWS:
         return profile, Guess.start(shares[0], 1.0)
     large = size >= 4000
     descent = Descent(
@@ -42,6 +56,8 @@ def learn(
         team=team,
         deadline=deadline,
     )
+    if not most:
+        return _best_family(families, sample, Guess.start(shares[0], 1.0), np.ones(1), descent)
     starts = [_best_factor(profile, sample, Guess.start(share, 1.0), None, descent) for share in shares]
     guess = team.agree(min(starts, key=lambda start: start[0])[1])
     allowed = [
@@ -66,9 +82,7 @@ def learn(
         if team.agree(_is_better(profile, sample, unseen, candidate, guess, seed)):
             guess, kept = candidate, freedom
     if len(families) > 1:
-        trials = {f: _best_factor(f, sample, guess, np.geomspace(0.25, 4, 5), descent) for f in families}
-        index, guess = team.agree(min(((i, trials[f][1]) for i, f in enumerate(families)), key=lambda t: trials[families[t[0]]][0]))
-        profile = families[index]
+        profile, guess = _best_family(families, sample, guess, np.geomspace(0.25, 4, 5), descent)
     if len(families) > 1 or not ample:
         guess = replace(descent, steps=max(descent.steps // 2, 20), seed=seed + 1)(profile, sample, guess, kept)
     return profile, guess
@@ -80,6 +94,15 @@ def _typical_distance(sample: Sample, unit: Array) -> float:
     return float(np.sqrt((squares / unit**2).sum())) or 1.0
 
 
+def _best_family(
+    families: list[Profile], sample: Sample, guess: Guess, factors: Array, descent: Descent
+) -> tuple[Profile, Guess]:
+    trials = [_best_factor(family, sample, guess, factors, descent) for family in families]
+    winner = int(np.argmin([error for error, _ in trials]))
+    winner, guess = descent.team.agree((winner, trials[winner][1]))
+    return families[winner], guess
+
+
 def _best_factor(profile: Profile, sample: Sample, guess: Guess, factors: Array | None, descent: Descent) -> tuple[float, Guess]:
     """Try factors on all length scales. Starting the descent too long would make a fast target look like noise."""
     points, size = guess.geometry()(sample.x), min(descent.size, 128 if factors is None else 192)
@@ -87,8 +110,9 @@ def _best_factor(profile: Profile, sample: Sample, guess: Guess, factors: Array 
     rows = Neighbours(points).blocks((descent.seed,), count, size, guess.spread)
     blocks = replace(sample, x=points)[rows]
     if factors is None:
-        width = float(namespace(points).sqrt(blocks.x.var(axis=1).sum(axis=1)).mean()) or 1.0
-        factors = np.geomspace(2, min(width, 1) / 2 * size ** (-1 / points.shape[1]), 6)
+        gaps = np.sqrt(to_host(squared_distances(blocks.x, blocks.x)))
+        spacing = min(float(np.median(np.where(gaps > 0, gaps, 1).min(axis=2))), 0.5)
+        factors = np.geomspace(2, spacing, min(3 + int(-np.log(spacing)), 16))
     curves = [ridge_curve(profile, replace(blocks, x=blocks.x / factor)) for factor in factors]
     ridges = [best_ridge(curve, descent.least_ridge) for curve in curves]
     errors = np.array([curve.error[ridge] for curve, ridge in zip(curves, ridges, strict=True)])

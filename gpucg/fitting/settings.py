@@ -59,7 +59,7 @@ class Settings:
         "auto", "When to stop", "auto",
         other="a number of steps or a Discrepancy", check=lambda v: _whole(0)(v) or isinstance(v, Discrepancy),
     )  # fmt: skip
-    max_iter: int = _setting(1000, "The most steps a rule may take", other="an integer of at least 1", check=_whole(1))
+    max_iter: int | None = _setting(None, "The most steps: by default 1000, or as many as asked for", None, other="an integer of at least 1", check=_whole(1))
     backend: str = _setting("auto", "The engine for kernel products", "auto", *BACKENDS)
     dtype: Any = _setting(
         "auto", "The precision of kernel products", "auto", "float32", "float64",

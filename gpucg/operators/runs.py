@@ -10,7 +10,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, move
+from gpucg_kernels.arrays import Array, move, namespace
 
 
 @dataclass(frozen=True)
@@ -101,4 +101,5 @@ class Runs:
         return len(self.y) - np.array([0.0, *left_out])
 
     def _centred(self, rows: slice | Array) -> Array:
+        rows = rows if isinstance(rows, slice) else namespace(self.y).asarray(rows)
         return (move(self.y[rows], self.xp) - self.xp.asarray(self.offset)).T

@@ -1,0 +1,74 @@
+"""Choose landmarks, for the preconditioner and as the projected solver's centres."""
+
+from functools import cached_property
+
+import numpy as np
+
+from gpucg.fitting.plan import Plan
+from gpucg.fitting.task import Task
+from gpucg.operators.linalg import Landmarks, PivotedCholesky, add_to_diagonal, inverse_cholesky
+from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.dense import diagonal
+from gpucg_kernels.threads import in_order, threaded_blas
+
+JITTER = {"float32": 2e-6, "float64": 1e-10}
+SCAN_ROWS = 2**19
+SCAN_RANK = 96
+
+
+class Centres:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def uniform(self, rank: int) -> Landmarks:
+        """Pivots among a uniform pool."""
+        assert self.task.profile is not None
+        pivoting = PivotedCholesky(self.task.profile, self.task.sample.x[: 4 * rank + 256], 1e-8, self.task.seed)
+        with threaded_blas():
+            pivoting.extend(rank)
+            return pivoting.landmarks()
+
+    def whitened(self, plan: Plan) -> tuple[Landmarks, Array]:
+        """The centres, and the inverse factor of an estimate of ΦᵀWΦ + shift·I."""
+        task, profile, (rows, importance) = self.task, self.task.profile, self._scan
+        assert profile is not None
+
+        def choose() -> tuple[Landmarks, Array]:
+            # Priority sampling: each row that is drawn knows how many rows it stands for.
+            priority = importance / np.random.default_rng((task.seed, 2)).uniform(1e-300, 1, len(rows))
+            order, size = np.argsort(-priority), task.size.pool(plan.n_centers)
+            drawn, bar = order[:size], priority[order[size]] if size < len(rows) else 0.0
+            weight = np.maximum(1, bar / importance[drawn])
+            if task.runs.weight is not None:
+                weight *= task.runs.weight[rows[drawn]]
+            weight *= task.size.rows / weight.sum()
+            pool = task.geometry(task.data.take(rows[drawn], task.xp).x)
+            pivoting = PivotedCholesky(profile, pool, JITTER[plan.dtype], task.seed, weight)
+            with threaded_blas():
+                pivoting.extend(plan.n_centers)
+                factor, pivoting.factor = pivoting.factor, None
+                factor *= task.xp.asarray(np.sqrt(weight))
+                gram = add_to_diagonal(factor @ factor.T, plan.shift)
+                del factor
+                return pivoting.landmarks(), inverse_cholesky(gram)
+
+        return task.team.decide(choose)
+
+    @cached_property
+    def _scan(self) -> tuple[Array, Array]:
+        """Many rows, and how much each deserves a place in the pool. Outliers are rare, but each needs a centre."""
+        task, team, profile = self.task, self.task.team, self.task.profile
+        assert profile is not None
+        wanted = task.settings.n_centers
+        rows = np.sort(task.data.draw(task.seed, max(SCAN_ROWS, 8 * wanted if isinstance(wanted, int) else 0)))
+        landmarks = team.decide(lambda: self.uniform(SCAN_RANK))
+        step, unexplained = 2**17 if task.size.device else 2**11, np.zeros(len(rows))
+
+        def scan(start: int) -> None:
+            x = task.geometry(task.data.take(rows[start : start + step], task.xp).x)
+            features = landmarks.features(profile, x)
+            unexplained[start : start + step] = to_host(diagonal(profile, x) - task.xp.einsum("ij,ij->i", features, features))
+
+        list(in_order(scan, team.mine(range(0, len(rows), step)), not task.size.device))
+        unexplained = team.sum(unexplained).clip(1e-12)
+        return rows, 1 + unexplained / unexplained.mean()

@@ -1,0 +1,101 @@
+"""The one fit routine: plan, solve, and try again with more centres or more precision while that helps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpucg.fitting.attempt import Outcome, attempt
+from gpucg.fitting.centres import Centres
+from gpucg.fitting.plan import Plan
+from gpucg.fitting.planning import Planner
+from gpucg.fitting.rules import Stop
+from gpucg.fitting.settings import precision
+from gpucg.fitting.task import Task
+from gpucg.krylov.stopping import StopReason, last_gain
+from gpucg_kernels.arrays import to_host
+from gpucg_kernels.dense import exact_block
+
+WORTH_MORE_CENTRES = 0.99
+"""Doubling goes on while it takes the held-out mean squared error below this fraction."""
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    passes: int
+    stop: Stop
+
+
+class Fit:
+    def __init__(self, task: Task) -> None:
+        self.task, self.centres, self.stop = task, Centres(task), Stop(task)
+        self.planner, self.passes = Planner(task, self.centres), 0
+
+    def first_plan(self) -> Plan:
+        self.task.geometry  # noqa: B018 - learned, or recalled, ahead of the plan so that the journal keeps one order
+        plan = self._decide(self.planner.first)
+        assert plan is not None
+        return plan
+
+    def run(self) -> Result:
+        settings, best = self.task.settings, self._attempt(self.first_plan())
+        if not isinstance(settings.solver, Plan):
+            if best.plan.n_centers and settings.n_centers == "auto" and self.task.runs.folds:
+                best = self._grow(best)
+            if precision(settings) == "auto" and best.plan.dtype == "float32":
+                best = self._sharpen(best)
+        return Result(best, self.passes, self.stop)
+
+    def _grow(self, best: Outcome) -> Outcome:
+        latest = best
+        while len(latest.points) == latest.plan.n_centers:  # with fewer, the kernel has no more to give
+            if not (plan := self._decide(lambda last=latest: self.planner.larger(last.plan, last.seconds))):  # type: ignore[misc]
+                break
+            latest = self._attempt(plan)
+            ratio = _ratio(latest, best)
+            best = latest if ratio < 1 else best
+            if ratio > WORTH_MORE_CENTRES:
+                break
+        return best
+
+    def _sharpen(self, best: Outcome) -> Outcome:
+        plan = self._decide(lambda: self.planner.in_float64(best.plan) if self._rounding_shows(best) else None)
+        if not plan:
+            return best
+        again = self._attempt(plan)
+        cut_short = any(c.reason in (StopReason.MAX_TIME, StopReason.MAX_MEMORY) for c in again.solution.choices)
+        return best if cut_short and _ratio(again, best) >= 1 else again
+
+    def _rounding_shows(self, outcome: Outcome) -> bool:
+        """Whether float32 ended the recursion while it was still gaining, or blurs the predictions."""
+        task, solution = self.task, outcome.solution
+        for choice, history in zip(solution.choices, solution.histories, strict=True):
+            alive = history.fresh[:, :, choice.shift].all(axis=1)
+            if not alive[-1] and history.residual[0].any():
+                wanted_more = 1.25 * last_gain(history) + 3 >= alive.sum() and last_gain(history) > 0
+                if wanted_more if task.settings.stopping == "auto" and task.runs.folds else choice.reason == StopReason.BREAKDOWN:
+                    return True
+        if task.profile is None:
+            return False
+        rows, coefficients = task.sample.x[:16], task.xp.asarray(solution.coefficients)
+        rounded = task.product(rows, outcome.points, "auto")(coefficients)
+        exact = sum(
+            coefficients[:, start : start + 2**16] @ exact_block(task.profile, rows, outcome.points[start : start + 2**16]).T
+            for start in range(0, len(outcome.points), 2**16)
+        )
+        blur, signal = (to_host((values**2).mean(axis=1)) for values in (rounded - exact, exact))
+        return bool((blur > (0.01 * outcome.errors if task.runs.folds else 1e-8 * signal)).any())
+
+    def _attempt(self, plan: Plan) -> Outcome:
+        outcome = attempt(self.task, plan, self.centres, self.stop)
+        self.passes += outcome.solution.passes
+        return outcome
+
+    def _decide(self, decision: Callable[[], Plan | None]) -> Plan | None:
+        fields = self.task.decide(lambda: (plan := decision()) and plan.as_dict())
+        return Plan(**fields) if fields else None
+
+
+def _ratio(new: Outcome, old: Outcome) -> float:
+    return float(np.mean((new.errors + 1e-300) / (old.errors + 1e-300)))

@@ -1,0 +1,151 @@
+"""Choose the solver, engine, precision and sizes of a fit."""
+
+import time
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from gpucg.fitting.centres import Centres
+from gpucg.fitting.neighbourhoods import estimate_ridge, float32_ridge
+from gpucg.fitting.plan import PASSES, Plan, in_words
+from gpucg.fitting.settings import fixed_ridge, needs_plain, precision, solver_name
+from gpucg.fitting.task import Task
+from gpucg_kernels.arrays import round_up, to_host
+from gpucg_kernels.formulas import LINEAR
+
+FLOAT64_ROWS = 100
+"""Up to here float64 costs nothing."""
+PLAIN_ROWS = 5000
+"""Below this, passes are so quick that no set-up pays."""
+AFFORDABLE_SECONDS = 600
+FIRST_CENTRES = 500
+SPECTRUM_RANK = 512
+
+
+class Planner:
+    def __init__(self, task: Task, centres: Centres) -> None:
+        self.task, self.centres, self.size, self.settings = task, centres, task.size, task.settings
+        wanted = precision(task.settings)
+        self.precision = "float64" if wanted == "auto" and task.size.rows <= FLOAT64_ROWS else wanted
+
+    def first(self) -> Plan:
+        settings, size = self.settings, self.size
+        solver, cause = solver_name(settings), needs_plain(settings, bool(self.task.runs.unlabelled))
+        if isinstance(settings.solver, Plan):
+            return self._within_memory(settings.solver)
+        if solver != "auto":
+            return self._checked(self._sketch(solver, "as asked"))
+        if cause or settings.stopping != "auto":
+            return self._checked(self._sketch("plain", f"implied by {cause or 'a fixed number of steps'}"))
+        if size.rows < PLAIN_ROWS and self._fits(plain := self._sketch("plain", "passes are quick at this size")):
+            return self._checked(plain)
+        full = self._sketch("preconditioned", "the full kernel is affordable")
+        if fixed_ridge(settings):
+            return self._checked(full if self._fits(full) else self._sketch("plain", "a preconditioner does not fit in memory"))
+        if not self.affordable(full):
+            limit = "time" if self._fits(full) else "memory"
+            return self._checked(self._sketch("projected", f"the full kernel needs too much {limit}"))
+        projected = self._sketch("projected", "the spectrum falls fast, so few centres lose nothing")
+        if size.entries(full) > 4 * size.entries(replace(projected, n_centers=4 * FIRST_CENTRES)):
+            if self.centres.uniform(SPECTRUM_RANK).residual < projected.shift:
+                return self._checked(projected)
+        return self._checked(full)
+
+    def larger(self, plan: Plan, seconds_taken: float) -> Plan | None:
+        """What to try after `plan`, whose centres were still too few."""
+        size, full = self.size, self._sketch("preconditioned", "more centres kept helping")
+        doubled = replace(plan, n_centers=min(2 * plan.n_centers, size.rows))
+        doubled = replace(doubled, expected_seconds=seconds_taken * size.entries(doubled) / size.entries(plan))
+        # However slow the passes are, centres may grow until their set-up is as slow.
+        allowance = self._seconds_left(max(AFFORDABLE_SECONDS, 3 * seconds_taken * (plan.n_centers**2 < 4 * size.rows)))
+        possible = doubled.n_centers > plan.n_centers and self._fits(doubled) and doubled.expected_seconds < allowance
+        if self.settings.solver == "auto" and self.affordable(full):
+            if not possible or size.entries(full) < 2 * size.entries(doubled):
+                return self._routed(full)
+        return doubled if possible else None
+
+    def in_float64(self, plan: Plan) -> Plan | None:
+        plan = replace(plan, dtype="float64", expected_seconds=3 * plan.expected_seconds, reason="float32 rounding showed")
+        return self._routed(plan) if self._fits(plan) and plan.expected_seconds < self._seconds_left(np.inf) else None
+
+    def affordable(self, plan: Plan) -> bool:
+        return self._fits(plan) and plan.expected_seconds < self._seconds_left(AFFORDABLE_SECONDS)
+
+    def _seconds_left(self, default: float) -> float:
+        return self.task.deadline - time.monotonic() if self.settings.max_time else default
+
+    def _fits(self, plan: Plan) -> bool:
+        return self.size.least(plan) <= self.task.budget
+
+    def _sketch(self, solver: str, reason: str) -> Plan:
+        """A plan with everything but its engine."""
+        rows, wanted = self.size.rows, self.settings.n_centers
+        plan = Plan(solver, "", "float64" if self.precision == "float64" else "float32", "", reason=reason)
+        if solver != "plain":
+            shift, needs_double = self._ridge
+            plan = replace(plan, shift=shift, dtype="float64" if needs_double else "float32")
+        if solver == "preconditioned":
+            # Set-up costs n · rank², so a rank near √n keeps it at a fixed number of passes.
+            plan = replace(plan, rank=min(round_up(int(2.5 * rows**0.5), 32), 2048, rows), leaf=320 if rows < 10**5 else 640)
+            while plan.rank > 32 and not self._fits(plan):
+                plan = replace(plan, rank=plan.rank // 2, leaf=max(plan.leaf // 2, 40))
+        if solver == "projected":
+            plan = replace(plan, n_centers=min(FIRST_CENTRES if isinstance(wanted, str) else int(wanted), rows))
+            while wanted == "auto" and plan.n_centers > 32 and not self.affordable(self._timed(plan)):
+                plan = replace(plan, n_centers=plan.n_centers // 2)
+        return self._timed(plan)
+
+    def _timed(self, plan: Plan) -> Plan:
+        slowdown = 3 if plan.dtype == "float64" and self.precision != "float64" else 1
+        return replace(plan, expected_seconds=self.size.entries(plan) / self._speed * slowdown)
+
+    def _checked(self, plan: Plan) -> Plan:
+        two_passes = 2 * plan.expected_seconds / PASSES[plan.solver]
+        if self.settings.max_time and two_passes > max(self.settings.max_time, 1):
+            raise ValueError(
+                f"max_time={self.settings.max_time} is too short for the {plan.solver} solver, whose first step takes "
+                f"about {two_passes:.2g} s. Raise it, or use solver='projected' with few centres."
+            )
+        return self._routed(self._within_memory(plan))
+
+    def _within_memory(self, plan: Plan) -> Plan:
+        if not self._fits(plan):
+            remedy = "fewer n_centers" if plan.solver == "projected" else "solver='projected'"
+            raise MemoryError(
+                f"The {plan.solver} solver needs {in_words(self.size.least(plan))} for {self.size.rows:,} rows, but "
+                f"may use only {in_words(self.task.budget)}. Use {remedy}, fewer targets or folds, or raise max_memory."
+            )
+        return plan
+
+    def _routed(self, plan: Plan) -> Plan:
+        task, wanted = self.task, plan.dtype if plan.dtype == "float64" else self.precision
+        if task.profile is None:
+            dtype = "float32" if wanted == "float32" else "float64"
+            return replace(plan, backend=task.xp.__name__, dtype=dtype, form="dot")
+        product = task.product(task.sample.x, None, wanted) if plan.n_centers else task.full_product(wanted)
+        return replace(plan, **vars(product.route), reason=f"{plan.reason}; {product.reason}")
+
+    @cached_property
+    def _ridge(self) -> tuple[float, bool]:
+        task = self.task
+        assert task.profile is not None
+        if fixed_ridge(self.settings):
+            alpha = float(self.settings.alpha or 0) / (1.0 if task.data.weight is None else float(task.data.weight.mean()))
+            return alpha, self.precision == "float64" or (self.precision == "auto" and alpha < 100 * float32_ridge(self.size.rows))
+        return estimate_ridge(task.profile, task.sample, self.size.rows, self.precision, task.seed)
+
+    @cached_property
+    def _speed(self) -> float:
+        """Entries evaluated a second, measured on a sample."""
+        task = self.task
+        if task.profile is None or task.profile == LINEAR:
+            return 1e9 * (1 if task.profile is None else self.size.rows / self.size.features)
+        rows = int((2**16 if self.size.device else 2**13) / (1 + self.size.features / 16) ** 0.5)
+        x = task.sample.x[task.xp.arange(min(rows, self.size.rows)) % len(task.sample)]
+        product, v, seconds = task.product(x, None, self.precision), task.xp.ones((self.size.runs, len(x))), []
+        for _ in range(2):  # the first call may compile
+            began = time.perf_counter()
+            to_host(product(v)[0, :1])
+            seconds.append(time.perf_counter() - began)
+        return len(x) ** 2 / 2 / min(seconds)

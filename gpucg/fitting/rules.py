@@ -1,0 +1,85 @@
+"""What `method`, `stopping` and `alpha` mean for the loop."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from gpucg.fitting.dimension import estimate_dimension
+from gpucg.fitting.plan import Plan
+from gpucg.fitting.settings import fixed_ridge
+from gpucg.fitting.task import Task
+from gpucg.krylov.discrepancy import Discrepancy
+from gpucg.krylov.iterates import conjugate_gradient, partial_least_squares, ridge
+from gpucg.krylov.solve import Method
+from gpucg.krylov.stopping import Converged, CrossValidated, FixedSteps, Rule, Threshold
+from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.dense import diagonal
+
+DEFAULT_MAX_ITER = 1000
+DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
+
+
+class Stop:
+    def __init__(self, task: Task) -> None:
+        self.task, self.settings = task, task.settings
+        stopping, counts = task.settings.stopping, task.runs.counts
+        self.steps = None if isinstance(stopping, (str, Discrepancy)) else int(stopping)
+        self.most_steps = task.settings.max_iter or max(DEFAULT_MAX_ITER, self.steps or 0)
+        # The paper's norms: ‖r‖²_Kn = rᵀK r / n² and ‖r‖² = rᵀr / n, each with its own run's n.
+        self.scales = counts if task.settings.method == "cg" else np.sqrt(counts)
+        self.mean_weight = 1.0 if task.data.weight is None else float(task.data.weight.mean())
+        if isinstance(stopping, Discrepancy):
+            stopping.check(len(task.data.y), bool(task.runs.unlabelled))
+
+    def method(self, plan: Plan) -> Method:
+        if self.settings.method == "ridge" and plan.solver == "plain":
+            return partial(ridge, shifts=self.task.xp.asarray(self.alphas / self.mean_weight))
+        # A whitened residual is already measured in a norm made from K, and on the centres it is the paper's norm.
+        return conjugate_gradient if self.settings.method == "cg" and plan.solver == "plain" else partial_least_squares
+
+    def rules(self, plan: Plan) -> list[Rule]:
+        rule: Rule
+        if self.constants:
+            return [Threshold(c.threshold(len(self.task.data.y), self.kappa)) for c in self.constants]
+        if self.steps is not None:
+            rule = FixedSteps(self.steps)
+        elif self.settings.method == "ridge":
+            rule = Converged(DEFAULT_TOLERANCE[plan.dtype] if self.settings.tol == "auto" else float(self.settings.tol))
+        elif not self.task.runs.folds:  # a single row
+            rule = FixedSteps(1)
+        else:
+            rule = CrossValidated(8, 1.3) if plan.solver == "plain" else CrossValidated(2, 1.1, converges=True)
+        return [rule] * self.task.size.problems
+
+    @cached_property
+    def alphas(self) -> Array:
+        """The ridge path, descending, in scikit-learn's units."""
+        if fixed_ridge(self.settings):
+            return np.array([self.settings.alpha], float)
+        top = np.ceil(np.log10(self.kappa * self.mean_weight * self.task.size.rows))
+        return 10 ** np.arange(top, np.log10(self.kappa * self.mean_weight) - 7.1, -0.25)
+
+    @cached_property
+    def kappa(self) -> float:
+        """The largest k(x, x)."""
+        task = self.task
+        return float((task.data.X.diagonal() if task.profile is None else diagonal(task.profile, task.points)).max()) or 1.0
+
+    @cached_property
+    def constants(self) -> list[Discrepancy]:
+        """Per target, the user's Discrepancy with what it left open filled in. Empty under the other rules."""
+        task, given = self.task, self.settings.stopping
+        if not isinstance(given, Discrepancy):
+            return []
+        if given.s is None or given.D is None:
+            profile, exponent = task.profile, given.s
+            if profile is None:
+                raise ValueError("With kernel='precomputed', Discrepancy needs s and D")
+            estimate = partial(estimate_dimension, task.points, profile, None, self.settings.backend, task.seed)
+            s, D = task.decide(lambda: estimate().bound(exponent))
+            given = replace(given, s=s, D=given.D or D)
+            given.check(len(task.data.y), bool(task.runs.unlabelled))
+        y, offset = task.data.y, task.runs.offset
+        bounds = np.maximum(to_host(y.max(axis=0)) - offset, offset - to_host(y.min(axis=0)))
+        return [replace(given, M=given.M or float(bound) or 1.0) for bound in bounds]

@@ -1,0 +1,144 @@
+"""Everything about a fit that is settled before its solver is chosen."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from gpucg.backends.devices import array_module, free_memory
+from gpucg.backends.guard import Product
+from gpucg.backends.routes import Route
+from gpucg.fitting.data import Data
+from gpucg.fitting.folds import draw_folds
+from gpucg.fitting.geometry import Geometry, centre_and_scale, fences
+from gpucg.fitting.journal import Entry, Journal
+from gpucg.fitting.lengthscales import Search
+from gpucg.fitting.scaling import choose_geometry
+from gpucg.fitting.neighbourhoods import Sample
+from gpucg.fitting.plan import Size
+from gpucg.fitting.progress import Display
+from gpucg.fitting.settings import Settings, fixed_ridge, to_bytes
+from gpucg.operators.inputs import checked_lengthscale, find_profile
+from gpucg.operators.runs import Fold, Runs
+from gpucg.operators.team import Team
+from gpucg_kernels.arrays import Array, move
+from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial
+
+
+@dataclass
+class Task:
+    settings: Settings
+    data: Data
+    team: Team
+    journal: Journal | None = None
+    began: float = field(default_factory=time.monotonic)
+    latest_product: Product | None = None
+
+    def __post_init__(self) -> None:
+        settings, data = self.settings, self.data
+        self.xp: ModuleType = array_module(settings.backend)
+        self.display = Display(bool(settings.verbose) and self.team.leads)
+        self.deadline = self.began + (settings.max_time or math.inf)
+        self.seed: int = self.decide(self._draw_seed)
+        data.check(self.team)
+        free = int(0.8 * free_memory(self.xp)) // (self.team.neighbours if self.xp is np else 1)
+        self.budget = min(self.team.gather(min(free, to_bytes(settings.max_memory or free))))
+        self.runs = self._lay_out_runs()
+        variants, problems = self.runs.shape
+        held, ranks = self.runs.held.shape[1], self.team.share.count
+        self.size = Size(self.runs.rows, data.X.shape[1], variants, problems, held, ranks, self.xp is not np)
+
+    def recall(self, compute: Callable[[], Entry]) -> Entry:
+        return self.journal.recall(compute) if self.journal else compute()
+
+    def decide(self, decision: Callable[[], Any]) -> Any:
+        """A choice that may depend on timing. All ranks take the leader's, and a resumed fit the recorded one."""
+        return json.loads(str(self.recall(lambda: {"json": np.array(json.dumps(self.team.agree(decision())))})["json"]))
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        kernel = self.kernel
+        return None if kernel == "precomputed" else find_profile(kernel, self.settings.degree, self.settings.coef0)
+
+    @property
+    def kernel(self) -> str | Profile:
+        return self._learned[0] if self.settings.kernel == "auto" else self.settings.kernel
+
+    @property
+    def geometry(self) -> Geometry:
+        return self._learned[1]
+
+    @cached_property
+    def sample(self) -> Sample:
+        """Rows outside the first fold, as the kernel sees them."""
+        return replace(self._raw[1], x=self.geometry(self._raw[1].x))
+
+    @cached_property
+    def points(self) -> Array:
+        """All rows, labelled and not, as the kernel sees them."""
+        parts = [self.geometry(move(X, self.xp)) for X in (self.data.X, self.data.unlabelled) if X is not None]
+        return parts[0] if len(parts) == 1 else self.xp.concatenate(parts)
+
+    def product(self, x: Array, z: Array | None, precision: str, route: Route | None = None, **more: Any) -> Product:
+        assert self.profile is not None
+        return Product(x, z, self.profile, 1.0, self.settings.backend, precision, route, **more)
+
+    def full_product(self, precision: str, route: Route | None = None) -> Product:
+        """This rank's share of the product with all rows. The planner's is kept for the solver."""
+        if not (self.latest_product and self.latest_product.route == route and self.team.share.count == 1):
+            self.latest_product = self.product(self.points, None, precision, route, share=self.team.share)
+        return self.latest_product
+
+    def _draw_seed(self) -> int:
+        state = self.settings.random_state
+        return int(state if isinstance(state, (int, np.integer)) else check_random_state(state).randint(2**31)) % 2**32
+
+    def _lay_out_runs(self) -> Runs:
+        settings, data = self.settings, self.data
+        weight = None if data.weight is None else data.weight / data.weight.mean()
+        validates = settings.stopping == "auto" and not fixed_ridge(settings)
+        folds: tuple[Fold, ...] = ()
+        if validates or settings.cv is not None:
+            entry = self.recall(lambda: self.team.agree(self._draw_folds(weight)))
+            folds = tuple(Fold(entry[f"held{i}"], entry[f"excluded{i}"]) for i in range(len(entry) // 2))
+        offset = data.mean_target() if settings.standardize else np.zeros(data.y.shape[1])
+        unlabelled = 0 if data.unlabelled is None else len(data.unlabelled)
+        padded = (False,) if not unlabelled else (False, True) if validates and folds else (True,)
+        return Runs(self.xp, data.y, offset, weight, folds, unlabelled, padded)
+
+    def _draw_folds(self, weight: Array | None) -> Entry:
+        folds = draw_folds(self.settings.cv, self.data.y, self.data.groups, weight, self.seed)
+        return {f"{name}{i}": rows for i, fold in enumerate(folds) for name, rows in vars(fold).items()}
+
+    @cached_property
+    def _raw(self) -> tuple[Sample, Sample]:
+        """A sample for the scaling, and the part of it to learn from, whose targets are standardised."""
+        xp, rows = self.xp, self.data.draw(self.seed)
+        everything = self.data.take(rows, xp)
+        if self.team.leads:
+            self.data.warn_of_outliers(everything.y)
+        own = everything[xp.asarray(self.data.learnable(rows, self.runs.folds))]
+        centre, scale = map(xp.asarray, centre_and_scale(own.y, own.weight))
+        y = (xp.clip(own.y, *fences(own.y)) - (centre if self.settings.standardize else 0)) / scale
+        return everything, Sample(own.x, y, own.weight / own.weight.mean())
+
+    @cached_property
+    def _learned(self) -> tuple[str, Geometry]:
+        if self.settings.kernel == "precomputed":
+            return "precomputed", Geometry(np.zeros(0), np.ones(0), np.ones(0))
+        entry = dict(self.recall(lambda: self.team.agree(self._learn())))
+        return str(entry.pop("kernel")), Geometry(**entry)
+
+    def _learn(self) -> Entry:
+        deadline = self.began + (self.deadline - self.began) / 4
+        search = Search(self.size.rows, self.seed, self.team, deadline)
+        profile, geometry = choose_geometry(self.settings, *self._raw, search)
+        arrays = {name: value for name, value in vars(geometry).items() if value is not None}
+        return {"kernel": np.array(getattr(profile, "__name__", "")), **arrays}

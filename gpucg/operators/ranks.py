@@ -1,0 +1,128 @@
+"""A team of MPI ranks. Nothing else in gpucg touches MPI."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpucg.backends.devices import obstacle
+from gpucg.operators.team import Team
+from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.problem import Share
+from gpucg_kernels.threads import thread_cap, thread_count
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 3
+"""How long a rank that has failed waits for the others to fail too, before it ends the job."""
+LAUNCH_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def launched_world() -> Any:
+    """MPI's world if this process was launched as one of several ranks, else None."""
+    launched = max(int(os.environ.get(name, 1)) for name in LAUNCH_SIZES)
+    if launched == 1:
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(f"This is one of {launched} ranks, which needs MPI. Install gpucg with its extra `mpi`. ({error})") from error
+    if MPI.COMM_WORLD.size == 1:
+        raise RuntimeError(
+            f"This is one of {launched} ranks, but its MPI library sees only one. Launch with the mpiexec of the library "
+            "that mpi4py loads, or give srun the matching --mpi= option."
+        )
+    return MPI.COMM_WORLD
+
+
+_teams: list[tuple[Any, Team]] = []
+
+
+def team_of(comm: Any) -> Team:
+    """One team per communicator, since making one is collective and must not be repeated by a lone rank."""
+    if comm is None or comm.size == 1:
+        return Team()
+    if not any(known is comm for known, _ in _teams):
+        _teams.append((comm, Ranks(comm)))
+    return next(team for known, team in _teams if known is comm)
+
+
+@cache
+def _cuda_aware() -> bool:
+    """Whether MPI takes device buffers. Asking a library that does not would crash it, so only a clear yes counts."""
+    import ctypes
+
+    from mpi4py import MPI
+
+    if setting := os.environ.get("GPUCG_CUDA_AWARE_MPI"):
+        return setting == "1"
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+class Ranks(Team):
+    def __init__(self, comm: Any) -> None:
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+
+        self.share, self._comm, self._in_place = Share(comm.rank, comm.size), comm, MPI.IN_PLACE
+        self._objects, self._alarm = pkl5.Intracomm(comm), comm.Dup()  # pkl5 lifts the 2 GB limit on messages
+        host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self.neighbours = host.size
+        # Ranks that the launcher bound to cores of their own keep them all, and those on the same cores divide them.
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        self._threads = max(1, thread_count() // (1 if "OMP_NUM_THREADS" in os.environ else host.allgather(cores).count(cores)))
+        if not obstacle("cupy"):
+            cuda = sys.modules["cupy"].cuda
+            cuda.Device(host.rank % cuda.runtime.getDeviceCount()).use()
+        host.Free()
+        self._depth = 0
+
+    def sum(self, array: Array) -> Array:
+        xp = namespace(array)
+        if on_device(array) and not _cuda_aware():
+            return xp.asarray(self.sum(to_host(array)))
+        array = xp.ascontiguousarray(array)
+        if xp is not np:
+            xp.cuda.get_current_stream().synchronize()  # MPI knows nothing of streams
+        self._comm.Allreduce(self._in_place, array)
+        return array
+
+    def agree(self, value: T) -> T:
+        return self.decide(lambda: value)
+
+    def decide(self, decision: Callable[[], T]) -> T:
+        result: T = self._objects.bcast(decision() if self.leads else None)
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        return list(self._comm.allgather(value))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """If every rank fails, each raises as usual. If only some do, the rest would wait for ever, so the job is ended."""
+        token, self._depth = thread_cap.set(self._threads), self._depth + 1
+        try:
+            yield
+        except Exception as error:
+            if self._depth == 1 and not self._all_failed():
+                cause = "".join(traceback.format_exception_only(error)).strip()
+                print(f"gpucg: error on rank {self.share.index}: {cause}", file=sys.stderr, flush=True)
+                time.sleep(0.2)  # lets the launcher pass the message on
+                self._comm.Abort(1)
+            raise
+        finally:
+            self._depth -= 1
+            thread_cap.reset(token)
+
+    def _all_failed(self) -> bool:
+        request, deadline = self._alarm.Ibarrier(), time.monotonic() + GRACE_SECONDS
+        while not (arrived := request.Test()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return bool(arrived)
