@@ -96,7 +96,7 @@ class Product:
                 self._verdict = f"is the fastest accurate route, with error {error:.1e} on sampled rows"
                 return
             self._rejected.append(f"{self.route} had error {error:.1e}")
-            if self.route.backend in ("numba", "keops"):  # plain tiles round in the same way
+            if self.route.backend != "triton":  # the others all round alike
                 alike = (self.route.dtype, self.route.form)
                 self._left = [route for route in self._left if (route.dtype, route.form) != alike] or [self.route]
 
@@ -114,7 +114,8 @@ class Product:
         rows, v, expected, sizes = self._reference
         sample = replace(self._problem, x=rows, z=self._problem.columns, share=Share())
         with np.errstate(all="ignore"):
-            errors = np.abs(to_host(self.route.engine(self._posed(sample)).product(v))[0] - expected)
+            engine = self.route.engine(self._posed(sample))
+            errors = np.abs(to_host(engine.product(v))[0] - expected) + getattr(engine, "resolution", 0.0)
             return float((errors / sizes).max())
 
     @cached_property

@@ -28,7 +28,6 @@ class Outcome:
     plan: Plan
     solution: Solution
     points: Array
-    seconds: float
 
     @property
     def errors(self) -> Array:
@@ -38,7 +37,7 @@ class Outcome:
 
 
 def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
-    began, runs = time.monotonic(), task.runs
+    runs = task.runs
     task.display.say(f"Plan: {plan}")
     system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres)
     task.display.begin(PASSES[plan.solver], 2.0 * runs.rows * len(points) if plan.n_centers else float(runs.rows) ** 2)
@@ -51,7 +50,7 @@ def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
         task.display.end()
     if task.latest_product and not plan.n_centers:  # the engine may have given way to another
         plan = replace(plan, **vars(task.latest_product.route))
-    return Outcome(plan, solution, points, time.monotonic() - began)
+    return Outcome(plan, solution, points)
 
 
 def _full(task: Task, plan: Plan, centres: Centres) -> tuple[System, Array]:

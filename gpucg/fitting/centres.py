@@ -48,7 +48,9 @@ class Centres:
                 pivoting.extend(plan.n_centers)
                 factor, pivoting.factor = pivoting.factor, None
                 factor *= task.xp.asarray(np.sqrt(weight))
-                gram = add_to_diagonal(factor @ factor.T, plan.shift)
+                # Directions that the pool barely shows are uncertain by what one of its rows leaves unexplained.
+                doubt = 3 * pivoting.residual * (task.size.rows / len(pool) - 1)
+                gram = add_to_diagonal(factor @ factor.T, plan.shift + doubt)
                 del factor
                 return pivoting.landmarks(), inverse_cholesky(gram)
 
@@ -70,5 +72,5 @@ class Centres:
             unexplained[start : start + step] = to_host(diagonal(profile, x) - task.xp.einsum("ij,ij->i", features, features))
 
         list(in_order(scan, team.mine(range(0, len(rows), step)), not task.size.device))
-        unexplained = team.sum(unexplained).clip(1e-12)
-        return rows, 1 + unexplained / unexplained.mean()
+        # A low power finds the outliers, yet keeps the weights even enough to estimate ΦᵀWΦ.
+        return rows, team.sum(unexplained).clip(1e-12) ** 0.3

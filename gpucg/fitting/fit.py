@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class Fit:
     def _grow(self, best: Outcome) -> Outcome:
         latest = best
         while len(latest.points) == latest.plan.n_centers:  # with fewer, the kernel has no more to give
-            if not (plan := self._decide(lambda last=latest: self.planner.larger(last.plan, last.seconds))):  # type: ignore[misc]
+            if not (plan := self._decide(partial(self.planner.larger, latest.plan))):
                 break
             latest = self._attempt(plan)
             ratio = _ratio(latest, best)

@@ -15,7 +15,7 @@ MOST_FOLDS = 64
 
 def draw_folds(cv: Any, y: Array, groups: Array | None, weight: Array | None, seed: int) -> tuple[Fold, ...]:
     """A tenth of the rows, and more such tenths while the data are small, unless the user has chosen."""
-    rows = len(y)
+    rows, cv = len(y), None if isinstance(cv, str) else cv
     wanted = min(10, -(-5000 // rows))
     if cv is None and groups is None:
         usable = rows if weight is None else np.flatnonzero(weight)

@@ -7,7 +7,7 @@ from gpucg.backends.routes import Route
 from gpucg.krylov.lanczos import BLOCK
 
 POOL_PER_CENTRE = 4
-PASSES = {"plain": 100, "preconditioned": 15, "projected": 15}
+PASSES = {"plain": 100, "preconditioned": 15, "projected": 20}
 """Typical counts, for estimates of time."""
 
 
@@ -83,7 +83,7 @@ class Size:
 
     def entries(self, plan: Plan) -> float:
         """The whole solve, counted in kernel entries. One costs about as much as `flops` dense operations."""
-        flops = 15
+        flops = 12
         if plan.solver == "projected":
             centres = plan.n_centers
             setup = centres**2 * (2 * self.pool(centres) + 3 * centres) / flops

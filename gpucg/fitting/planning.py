@@ -18,7 +18,8 @@ FLOAT64_ROWS = 100
 """Up to here float64 costs nothing."""
 PLAIN_ROWS = 5000
 """Below this, passes are so quick that no set-up pays."""
-AFFORDABLE_SECONDS = 600
+AFFORDABLE_SECONDS = 60
+"""What a solve may take when `max_time` is not set."""
 FIRST_CENTRES = 500
 SPECTRUM_RANK = 512
 
@@ -52,13 +53,15 @@ class Planner:
                 return self._checked(projected)
         return self._checked(full)
 
-    def larger(self, plan: Plan, seconds_taken: float) -> Plan | None:
+    def larger(self, plan: Plan) -> Plan | None:
         """What to try after `plan`, whose centres were still too few."""
-        size, full = self.size, self._sketch("preconditioned", "more centres kept helping")
-        doubled = replace(plan, n_centers=min(2 * plan.n_centers, size.rows))
-        doubled = replace(doubled, expected_seconds=seconds_taken * size.entries(doubled) / size.entries(plan))
-        # However slow the passes are, centres may grow until their set-up is as slow.
-        allowance = self._seconds_left(max(AFFORDABLE_SECONDS, 3 * seconds_taken * (plan.n_centers**2 < 4 * size.rows)))
+        size = self.size
+        # Going by the speed in the plan lets a resumed fit decide as an unbroken one would.
+        self._speed = size.entries(plan) / plan.expected_seconds * self._slowdown(plan)
+        full = self._sketch("preconditioned", "more centres kept helping")
+        doubled = self._timed(replace(plan, n_centers=min(2 * plan.n_centers, size.rows), reason="more centres may help"))
+        # However slow the passes are, centres may grow until their set-up is about as slow.
+        allowance = self._seconds_left(np.inf if plan.n_centers**2 < size.rows else AFFORDABLE_SECONDS / 2)
         possible = doubled.n_centers > plan.n_centers and self._fits(doubled) and doubled.expected_seconds < allowance
         if self.settings.solver == "auto" and self.affordable(full):
             if not possible or size.entries(full) < 2 * size.entries(doubled):
@@ -67,10 +70,10 @@ class Planner:
 
     def in_float64(self, plan: Plan) -> Plan | None:
         plan = replace(plan, dtype="float64", expected_seconds=3 * plan.expected_seconds, reason="float32 rounding showed")
-        return self._routed(plan) if self._fits(plan) and plan.expected_seconds < self._seconds_left(np.inf) else None
+        return self._routed(plan) if self.affordable(plan, np.inf) else None
 
-    def affordable(self, plan: Plan) -> bool:
-        return self._fits(plan) and plan.expected_seconds < self._seconds_left(AFFORDABLE_SECONDS)
+    def affordable(self, plan: Plan, seconds: float = AFFORDABLE_SECONDS) -> bool:
+        return self._fits(plan) and plan.expected_seconds < self._seconds_left(seconds)
 
     def _seconds_left(self, default: float) -> float:
         return self.task.deadline - time.monotonic() if self.settings.max_time else default
@@ -92,13 +95,15 @@ class Planner:
                 plan = replace(plan, rank=plan.rank // 2, leaf=max(plan.leaf // 2, 40))
         if solver == "projected":
             plan = replace(plan, n_centers=min(FIRST_CENTRES if isinstance(wanted, str) else int(wanted), rows))
-            while wanted == "auto" and plan.n_centers > 32 and not self.affordable(self._timed(plan)):
+            while wanted == "auto" and plan.n_centers > 32 and not self.affordable(self._timed(plan), np.inf):
                 plan = replace(plan, n_centers=plan.n_centers // 2)
         return self._timed(plan)
 
     def _timed(self, plan: Plan) -> Plan:
-        slowdown = 3 if plan.dtype == "float64" and self.precision != "float64" else 1
-        return replace(plan, expected_seconds=self.size.entries(plan) / self._speed * slowdown)
+        return replace(plan, expected_seconds=self.size.entries(plan) / self._speed * self._slowdown(plan))
+
+    def _slowdown(self, plan: Plan) -> int:
+        return 3 if plan.dtype == "float64" and self.precision != "float64" else 1
 
     def _checked(self, plan: Plan) -> Plan:
         two_passes = 2 * plan.expected_seconds / PASSES[plan.solver]

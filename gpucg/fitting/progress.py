@@ -39,7 +39,7 @@ class Display:
     def within(self, fraction: float) -> None:
         """`fraction` of the current pass is done."""
         now, done = time.monotonic(), self._passes + fraction
-        if not self.visible or not done or now - self._printed < (LINE_SECONDS if self._bar is None else 0.1):
+        if not self.visible or done < 0.01 or now - self._printed < (LINE_SECONDS if self._bar is None else 0.1):
             return
         self._printed, seconds = now, (now - self._began) / done
         left = tqdm.format_interval(seconds * max(self._expected - done, 0))

@@ -18,6 +18,8 @@ from gpucg_kernels.dense import diagonal
 
 DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
+SLOW_RULE = CrossValidated(patience=8, growth=1.3, trifle=0.002)
+QUICK_RULE = CrossValidated(patience=2, growth=1.1, trifle=0.004, converges=True)
 
 
 class Stop:
@@ -49,7 +51,7 @@ class Stop:
         elif not self.task.runs.folds:  # a single row
             rule = FixedSteps(1)
         else:
-            rule = CrossValidated(8, 1.3) if plan.solver == "plain" else CrossValidated(2, 1.1, converges=True)
+            rule = SLOW_RULE if plan.solver == "plain" else QUICK_RULE
         return [rule] * self.task.size.problems
 
     @cached_property

@@ -88,7 +88,7 @@ class Settings:
         None, "Memory for the fit", None, other="a number of bytes or a size such as '4GB'", check=_parses(to_bytes)
     )
     cv: Any = _setting(
-        None, "Which rows to hold out", None, other="at least 2 folds, a splitter or a list of (train, test) rows",
+        None, "Which rows to hold out; 'auto' holds some out under any rule", None, "auto", other="at least 2 folds, a splitter or a list of (train, test) rows",
         check=lambda v: not isinstance(v, (str, dict)) and (_whole(2)(v) or hasattr(v, "split") or isinstance(v, Iterable)),
     )  # fmt: skip
     degree: int = _setting(3, "The polynomial kernel's degree", other="an integer from 1 to 64", check=lambda v: _whole(1)(v) and v <= 64)

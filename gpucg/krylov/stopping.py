@@ -85,26 +85,29 @@ class CrossValidated:
 
     patience: int
     growth: float
+    trifle: float
     converges: bool = False
     """Whether the system has a ridge, so that its limit is a good model, although its first iterates may be wild."""
 
     def __call__(self, history: History) -> Choice:
         error, steps = history.error[:, 0], len(history.error) - 1
-        best, gained = int(error.argmin()), last_gain(history)
+        best, gained = int(error.argmin()), last_gain(history, self.trifle)
         threshold = float(np.sqrt(np.mean(history.residual[best, 1:, 0] ** 2)))
         found = _first_below(history, threshold) if best else 0
         step = min(best, _latest(history)) if found is None else found
         done = steps >= self.growth * gained + self.patience
+        if self.converges:  # later is then safer, and the real run may be ahead of its twins by chance
+            step = max(step, min(best, _latest(history)))
         if done and self.converges:
             level = best > 0 and (error[-self.patience :].max() <= 1.01 * error[best] or steps >= 2 * gained + 10)
             done = level or history.residual[-1].max() <= 1e-4 * history.residual[0].max()
         return Choice(step, StopReason.CROSS_VALIDATED if done else None, threshold, twin_step=best)
 
 
-def last_gain(history: History) -> int:
-    """The step after which the held-out error fell by no more than a trifle."""
+def last_gain(history: History, trifle: float = 0.002) -> int:
+    """The step after which the held-out mean squared error fell by no more than the fraction `trifle`."""
     error = history.error.min(axis=1)
-    return int(np.argmax(error <= error.min() * 1.002))
+    return int(np.argmax(error <= error.min() * (1 + trifle)))
 
 
 @dataclass(frozen=True)

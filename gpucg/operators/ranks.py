@@ -82,7 +82,7 @@ class Ranks(Team):
             cuda = sys.modules["cupy"].cuda
             cuda.Device(host.rank % cuda.runtime.getDeviceCount()).use()
         host.Free()
-        self._depth = 0
+        self._common_failure: BaseException | None = None
 
     def sum(self, array: Array) -> Array:
         xp = namespace(array)
@@ -107,18 +107,18 @@ class Ranks(Team):
     @contextmanager
     def working(self) -> Iterator[None]:
         """If every rank fails, each raises as usual. If only some do, the rest would wait for ever, so the job is ended."""
-        token, self._depth = thread_cap.set(self._threads), self._depth + 1
+        token = thread_cap.set(self._threads)
         try:
             yield
-        except Exception as error:
-            if self._depth == 1 and not self._all_failed():
+        except BaseException as error:
+            if error is not self._common_failure and not self._all_failed():
                 cause = "".join(traceback.format_exception_only(error)).strip()
                 print(f"gpucg: error on rank {self.share.index}: {cause}", file=sys.stderr, flush=True)
                 time.sleep(0.2)  # lets the launcher pass the message on
                 self._comm.Abort(1)
+            self._common_failure = error
             raise
         finally:
-            self._depth -= 1
             thread_cap.reset(token)
 
     def _all_failed(self) -> bool:

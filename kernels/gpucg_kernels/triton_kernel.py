@@ -9,9 +9,6 @@ atomics in fixed point, so their order cannot change the result.
 import triton
 import triton.language as tl
 
-HALF_RANGE = tl.constexpr(2.0**14)
-"""Lifts values of at most 1 clear of float16's subnormals before they are split."""
-
 
 @triton.jit
 def real(literal):
@@ -48,8 +45,13 @@ def load_split(points, first, ROWS: tl.constexpr, STRIDE: tl.constexpr, start, W
 
 @triton.jit
 def split(x):
-    high = (x * HALF_RANGE).to(tl.float16)
-    return high, (x * HALF_RANGE - high.to(tl.float32)).to(tl.float16)
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def transposed(pair):
+    return tl.trans(pair[0]), tl.trans(pair[1])
 
 
 @triton.jit
@@ -80,9 +82,11 @@ def product(
     out,
     n_streamed,
     n_resident,
-    first_resident,
     span,
+    first_block,
+    block_stride,
     unit,
+    lift,
     PROFILE: tl.constexpr,
     SYMMETRIC: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -93,11 +97,11 @@ def product(
     TAIL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    TRICK: tl.constexpr,
 ):
+    """With 16 columns or more, K meets V on the tensor cores too, and the tile is [resident, streamed]."""
     STRIDE: tl.constexpr = 2 * CHUNKS * CHUNK + TAIL
     MANY: tl.constexpr = COLUMNS >= 16
-    here = first_resident + tl.program_id(0) * BN
+    here = (first_block + tl.program_id(0) * block_stride) * BN
     begin = tl.program_id(1) * span
     end = tl.minimum(begin + span, n_streamed)
     if SYMMETRIC:
@@ -105,6 +109,7 @@ def product(
     if begin >= end:
         return
     m, n = tl.arange(0, BM), here + tl.arange(0, BN)
+    v_stride, out_stride = n_streamed.to(tl.int64), n_resident.to(tl.int64)
 
     if TAIL:
         resident_tail = load_rows(resident, here, BN, STRIDE, STRIDE - TAIL, TAIL)
@@ -119,125 +124,60 @@ def product(
         sums = ()
         v_resident = ()
         for c in tl.static_range(COLUMNS):
-            if TRICK == 0:
-                sums += (tl.zeros((BM, BN), tl.float32),)
-            elif TRICK == 3:
-                sums += (tl.zeros((BN, BM), tl.float32),)
-            elif TRICK == 4:
-                sums += (tl.zeros((BN, ), tl.float32),)
-            else:
-                sums += (tl.zeros((BM // 16, 8, BN), tl.float32),)
+            sums += (tl.zeros((BM // 16, 8, BN), tl.float32),)
             if SYMMETRIC:
-                v_resident += (tl.load(v + c * n_streamed.to(tl.int64) + n),)
-    FLIP: tl.constexpr = MANY or TRICK >= 3
+                v_resident += (tl.load(v + c * v_stride + n),)
+
     for first in range(begin, end, BM):
         first = tl.multiple_of(first, BM)
-        if FLIP:
-            u = tl.zeros((BN, BM), tl.float32)
-        else:
-            u = tl.zeros((BM, BN), tl.float32)
+        u = tl.zeros((BN, BM) if MANY else (BM, BN), tl.float32)
         if TAIL:
             if CHUNKS == 1:
-                if FLIP:
-                    u = split_dot(resident_split, load_split(streamed, first, BM, STRIDE, 0, CHUNK), u)
-                else:
-                    u = split_dot(load_split(streamed, first, BM, STRIDE, 0, CHUNK), resident_split, u)
+                a = load_split(streamed, first, BM, STRIDE, 0, CHUNK)
+                u = split_dot(resident_split, a, u) if MANY else split_dot(a, resident_split, u)
             elif CHUNKS > 1:
                 for start in range(0, STRIDE - TAIL, 2 * CHUNK):
                     a = load_split(streamed, first, BM, STRIDE, start, CHUNK)
                     b = load_split(resident, here, BN, STRIDE, start, CHUNK)
-                    if FLIP:
-                        u = split_dot(b, a, u)
-                    else:
-                        u = split_dot(a, b, u)
-            if FLIP:
-                u = -1.0 * tl.dot(resident_tail, tl.trans(load_rows(streamed, first, BM, STRIDE, STRIDE - TAIL, TAIL)), u)
-            else:
-                u = -1.0 * tl.dot(load_rows(streamed, first, BM, STRIDE, STRIDE - TAIL, TAIL), tl.trans(resident_tail), u)
+                    u = split_dot(b, a, u) if MANY else split_dot(a, b, u)
+            tail = load_rows(streamed, first, BM, STRIDE, STRIDE - TAIL, TAIL)
+            u = tl.dot(resident_tail, tl.trans(tail), u) if MANY else tl.dot(tail, tl.trans(resident_tail), u)
+            u *= -1.0
         else:
-            if TRICK == 1:
+            if not MANY:  # an empty product gives the tile the tensor cores' layout, whose sums are cheap
                 u = tl.dot(tl.zeros((BM, 16), tl.float16), tl.zeros((16, BN), tl.float16), u)
             for f in tl.range(FEATURES, loop_unroll_factor=4):
-                a = tl.load(streamed + f * n_streamed.to(tl.int64) + first + m)
-                b = tl.load(resident + f * n_resident.to(tl.int64) + n)
-                if FLIP:
-                    gap = b[:, None] - a[None, :]
-                else:
-                    gap = a[:, None] - b[None, :]
+                x, z = tl.load(resident + f * out_stride + n), tl.load(streamed + f * v_stride + first + m)
+                gap = x[:, None] - z[None, :] if MANY else z[:, None] - x[None, :]
                 if not ISOTROPIC:
                     gap *= tl.load(weights + f)
                 u += gap * gap
             if ISOTROPIC:
                 u *= tl.load(weights) * tl.load(weights)
         k = PROFILE(u)
+
         mirrored = first + m >= here + BN
         if MANY:
-            k = split(k)
+            halves = split(k * lift)
             w = load_split(v, first, BM, 2 * COLUMNS, 0, COLUMNS)
-            sums += split_dot(k, (tl.trans(w[0]), tl.trans(w[1])), tl.zeros((BN, COLUMNS), tl.float32))
+            sums += split_dot(halves, transposed(w), tl.zeros((BN, COLUMNS), tl.float32))
             if SYMMETRIC:
-                back = split_dot((tl.trans(v_resident[0]), tl.trans(v_resident[1])), (tl.trans(k[0]), tl.trans(k[1])), tl.zeros((COLUMNS, BM), tl.float32))
-                add_fixed(out + c[:, None] * n_resident.to(tl.int64) + first + m[None, :], back, unit, mirrored[None, :])
+                back = split_dot(transposed(v_resident), transposed(halves), tl.zeros((COLUMNS, BM), tl.float32))
+                add_fixed(out + c[:, None] * out_stride + first + m[None, :], back, unit, mirrored[None, :])
         else:
+            upper, lower = thread_rows(k, BM, BN)
             updated = ()
             for c in tl.static_range(COLUMNS):
-                w = tl.load(v + c * n_streamed.to(tl.int64) + first + m)
-                if TRICK == 0:
-                    updated += (sums[c] + k * w[:, None],)
-                elif TRICK == 1:
-                    k0, k1 = thread_rows(k, BM, BN)
-                    w0, w1 = thread_rows(tl.broadcast_to(w[:, None], (BM, BN)), BM, BN)
-                    updated += (sums[c] + k0 * w0 + k1 * w1,)
-                elif TRICK == 2:
-                    updated += (sums[c] + tl.sum(tl.reshape(k * w[:, None], (BM // 16, 2, 8, BN)), axis=1),)
-                elif TRICK == 3:
-                    updated += (sums[c] + k * w[None, :],)
-                else:
-                    updated += (sums[c] + tl.sum(k * w[None, :], axis=1),)
+                w = tl.load(v + c * v_stride + first + m)
+                w_upper, w_lower = thread_rows(tl.broadcast_to(w[:, None], (BM, BN)), BM, BN)
+                updated += (sums[c] + upper * w_upper + lower * w_lower,)
                 if SYMMETRIC:
-                    if FLIP:
-                        back = tl.sum(k * v_resident[c][:, None], axis=0)
-                    else:
-                        back = tl.sum(k * v_resident[c][None, :], axis=1)
-                    add_fixed(out + c * n_resident.to(tl.int64) + first + m, back, unit, mirrored)
+                    back = tl.sum(k * v_resident[c][None, :], axis=1)
+                    add_fixed(out + c * out_stride + first + m, back, unit, mirrored)
             sums = updated
 
     if MANY:
-        add_fixed(out + c[None, :] * n_resident.to(tl.int64) + n[:, None], sums, unit, None)
+        add_fixed(out + c[None, :] * out_stride + n[:, None], sums, unit, None)
     else:
         for c in tl.static_range(COLUMNS):
-            if TRICK == 0:
-                total = tl.sum(sums[c], axis=0)
-            elif TRICK == 3:
-                total = tl.sum(sums[c], axis=1)
-            elif TRICK == 4:
-                total = sums[c]
-            else:
-                total = tl.sum(tl.sum(sums[c], axis=1), axis=0)
-            add_fixed(out + c * n_resident.to(tl.int64) + n, total, unit, None)
-
-
-@triton.jit
-def poly(x):
-    x = tl.maximum(x, -126.0)
-    t = x + 12582912.0
-    r = x - (t - 12582912.0)
-    p = 1.3276468e-3 * r + 9.6755409e-3
-    p = ((p * r + 5.5507134e-2) * r + 0.24022120) * r + 0.69314694
-    p = p * r + 1.0000001
-    return (p.to(tl.int32, bitcast=True) + (t.to(tl.int32, bitcast=True) << 23)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def exp2_8(x):
-    return tl.where((tl.arange(0, x.shape[1]) & 56 == 0)[None, :], poly(x), tl.exp2(x))
-
-
-@triton.jit
-def exp2_4(x):
-    return tl.where((tl.arange(0, x.shape[1]) & 24 == 0)[None, :], poly(x), tl.exp2(x))
-
-
-@triton.jit
-def exp2_2(x):
-    return tl.where((tl.arange(0, x.shape[1]) & 8 == 0)[None, :], poly(x), tl.exp2(x))
+            add_fixed(out + c * out_stride + n, tl.sum(tl.sum(sums[c], axis=1), axis=0), unit, None)

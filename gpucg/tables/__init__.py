@@ -1,0 +1,1 @@
+"""Read users' tables, and turn their columns into features."""
