@@ -93,7 +93,7 @@ def main() -> None:
         ("cauchy", 200, "dot", 16, True),
     ]
     if parser.parse_args().all:
-        shapes: list[tuple[int, Form]] = [(8, "dot"), (20, "dot"), (50, "dot"), (80, "dot"), (148, "dot"), (784, "dot")]
+        shapes: list[tuple[int, Form]] = [(8, "dot"), (20, "dot"), (50, "dot"), (80, "dot"), (132, "dot"), (148, "dot"), (784, "dot")]
         shapes.append((8, "difference"))
         cases += [(kernel, 8, "dot", 1, True) for kernel in PROFILES]
         cases += [("matern52", *shape, c, s) for shape, c, s in product(shapes, (1, 2, 4, 16, 32, 64), (True, False))]

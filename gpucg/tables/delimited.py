@@ -58,7 +58,7 @@ def read_delimited(path: Path, notation: Notation, wanted: Sequence[str], note: 
             use_threads=False, block_size=BATCH_BYTES, skip_rows_after_names=above, column_names=names, encoding=encoding.codec_info.name
         ),
         "parse_options": pyarrow.csv.ParseOptions(
-            layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_malformed
+            delimiter=layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_malformed
         ),
         "convert_options": pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     }

@@ -31,7 +31,7 @@ class Layout:
 
     @classmethod
     def for_dot(cls, d: int) -> "Layout":
-        shapes = [(0, 0), (1, 16), (1, 32), (1, 64), (1, 128)] if d <= 148 else [(d // 32, 32), (d // 32 + 1, 32)]
+        shapes = [(0, 0), (1, 16), (1, 32), (1, 64), (1, 128)] if d <= 132 else [(d // 32, 32), (d // 32 + 1, 32)]
         options = (cls(chunks, chunk, tail) for chunks, chunk in shapes for tail in (16, 32, 64))
         return min((o for o in options if 3 * (d - o.chunks * o.chunk) + 4 <= o.tail), key=lambda o: o.work)
 

@@ -104,8 +104,9 @@ def product(
     here = (first_block + tl.program_id(0) * block_stride) * BN
     begin = tl.program_id(1) * span
     end = tl.minimum(begin + span, n_streamed)
+    band = here // BM * BM  # the square on the diagonal, which is computed whole and not mirrored
     if SYMMETRIC:
-        begin = tl.maximum(begin, here // BM * BM)
+        begin = tl.maximum(begin, band)
     if begin >= end:
         return
     m, n = tl.arange(0, BM), here + tl.arange(0, BN)
@@ -156,7 +157,7 @@ def product(
                 u *= tl.load(weights) * tl.load(weights)
         k = PROFILE(u)
 
-        mirrored = first + m >= here + BN
+        mirrored = first + m >= band + (BM if BM > BN else BN)
         if MANY:
             halves = split(k * lift)
             w = load_split(v, first, BM, 2 * COLUMNS, 0, COLUMNS)

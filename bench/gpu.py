@@ -1,0 +1,187 @@
+"""Prove the CUDA paths on a real device: tests, accuracy, and speed beside stock KeOps, cuBLAS and GPyTorch."""
+
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from bench import gpu_peers
+from bench.common import Row, Split, best_time, friedman, timed
+from bench.runner import run_parts
+from gpucg import BackendError, KernelCGRegressor, KernelOperator
+from gpucg.backends.devices import CUDA_BACKENDS, array_module, describe
+from gpucg.backends.guard import Product
+from gpucg.krylov.iterates import conjugate_gradient
+from gpucg.krylov.lanczos import Lanczos
+from gpucg.operators.full import FullSystem
+from gpucg.operators.runs import Runs
+from gpucg.operators.team import Team
+from gpucg_kernels.arrays import Array
+from gpucg_kernels.formulas import PROFILES, gaussian
+from gpucg_kernels.triton_build import Layout, Tile, choose_tile
+from gpucg_kernels.triton_engine import TritonEngine
+
+KEOPS_TARGETS = {3: 2, 8: 3, 32: 7, 128: 8}
+TILES = {
+    ("gaussian", 8, 1): [Tile(64, 64, 4, 3), Tile(128, 128, 8, 3), Tile(128, 64, 4, 3)],
+    ("matern32", 8, 2): [Tile(64, 128, 4, 3), Tile(128, 64, 4, 3), Tile(64, 32, 4, 3)],
+    ("matern32", 8, 16): [Tile(64, 64, 4, 3), Tile(64, 128, 4, 3), Tile(128, 128, 8, 2)],
+    ("gaussian", 128, 1): [Tile(128, 128, 8, 2), Tile(64, 64, 4, 2), Tile(64, 128, 4, 1)],
+    ("gaussian", 784, 1): [Tile(128, 128, 8, 3), Tile(128, 128, 8, 4), Tile(64, 128, 4, 3)],
+}
+
+
+def points(n: int, d: int, columns: int = 1) -> tuple[Array, Array]:
+    random = np.random.default_rng(0)
+    return random.standard_normal((n, d), np.float32), random.standard_normal((n, columns), np.float32)
+
+
+def finished(function: Callable[[], Array]) -> Callable[[], Any]:
+    """Reading one number waits for the device."""
+    return lambda: float(function().ravel()[0])
+
+
+def product_seconds(X: Array, V: Array, backend: str, kernel: str = "gaussian", repeats: int = 3) -> float:
+    cupy = array_module("cupy")
+    K = KernelOperator(X, kernel=kernel, lengthscale=X.shape[1] ** 0.5, backend=backend)  # type: ignore[arg-type]
+    assert K.backend == backend, K.reason
+    return best_time(finished(partial(K.dot, cupy.asarray(V))), repeats)
+
+
+def tests(options: Namespace) -> Iterator[Row]:
+    """The tests marked `gpu`."""
+    selection = ["--collect-only"] if options.toy else ["-n", "8"] if find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", *selection, "tests/test_cuda_products.py", "tests/test_cuda_fits.py"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    (options.output / "gpu-tests.log").write_text(result.stdout + result.stderr)
+    yield Row("pytest's exit status", result.returncode, "<= 0", f"{result.stdout.splitlines()[-1]} on {describe(array_module('cupy'))}")
+    assert result.returncode == 0, f"see {options.output / 'gpu-tests.log'}"
+
+
+def accuracy(options: Namespace) -> Iterator[Row]:
+    """The worst relative error against float64, over kernels and d."""
+    n, cases = (100, [("gaussian", 3)]) if options.toy else (200_000, [*product(PROFILES, [8]), ("gaussian", 32), ("gaussian", 128)])
+    for backend, dtype in [*product(CUDA_BACKENDS, ["f4"]), ("keops", "f8")]:
+        errors = []
+        for kernel, d in cases:
+            X, V = (array.astype(dtype) for array in points(n // (4 if backend == "cupy" or dtype == "f8" else 1), d))
+            rows = slice(None, None, len(X) // 25)
+            expected = PROFILES[kernel](cdist(X[rows], X, "sqeuclidean") / (d / 4), np) @ V
+            result = KernelOperator(X, kernel=kernel, lengthscale=d**0.5 / 2, backend=backend) @ V  # type: ignore[arg-type]
+            errors.append(np.linalg.norm(result[rows] - expected) / np.linalg.norm(expected))
+        yield Row(f"{backend}, {np.dtype(dtype)}", max(errors), "<= 1e-5" if dtype == "f4" else "<= 1e-12")
+        assert max(errors) < 1e-5
+
+
+def products(options: Namespace) -> Iterator[Row]:
+    """Float32 Gaussian, n = 1,000,000, beside the best formula for stock PyKeOps."""
+    for d, target in islice(KEOPS_TARGETS.items(), 1 if options.toy else None):
+        X, V = points(200 if options.toy else 10**6, d)
+        ours = product_seconds(X, V, "triton")
+        yield Row(f"d = {d}: triton, seconds", ours, "<= 0.25" if d == 8 else "")
+        if d < 100:
+            yield Row(f"d = {d}: keops, seconds", product_seconds(X, V, "keops", repeats=2))
+        if gpu_peers.installed("pykeops"):
+            trials = gpu_peers.keops_products(X[: 2 * len(X) // 10], V[: 2 * len(X) // 10, 0], d**0.5)
+            best = min(trials, key=lambda name: best_time(trials[name], 2))
+            stock = best_time(gpu_peers.keops_products(X, V[:, 0], d**0.5)[best], 2 if d < 30 else 1)
+            yield Row(f"d = {d}: triton's speed over stock PyKeOps", stock / ours, f">= {target}", f"{stock:.3g} s, {best} formula")
+
+
+def wide(options: Namespace) -> Iterator[Row]:
+    """d = 784, n = 100,000, beside float32 cuBLAS in chunks."""
+    cupy, (X, V) = array_module("cupy"), points(100 if options.toy else 100_000, 784)
+    x, v = cupy.asarray(X / np.float32(28)), cupy.asarray(V)
+    half = -(x * x).sum(axis=1, keepdims=True) / 2
+    left, right = (cupy.concatenate(parts, axis=1) for parts in ((x, half, cupy.ones_like(half)), (x, cupy.ones_like(half), half)))
+
+    def chunked() -> Array:
+        return cupy.concatenate([cupy.exp(left[i : i + 8192] @ right.T) @ v for i in range(0, len(x), 8192)])
+
+    ours, theirs = product_seconds(X, V, "triton"), best_time(finished(chunked))
+    yield Row("triton's speed over chunked cuBLAS", theirs / ours, ">= 2", f"{ours:.3g} s against {theirs:.3g} s")
+
+
+def tiles(options: Namespace) -> Iterator[Row]:
+    """Other tile shapes, as multiples of the usual one's time."""
+    capability = int(array_module("cupy").cuda.Device().compute_capability)
+    for (kernel, d, columns), candidates in islice(TILES.items(), 1 if options.toy else None):
+        X, V = points(100 if options.toy else 300_000 if d < 200 else 100_000, d, columns)
+        seconds = {}
+        for tile in [usual := choose_tile(Layout.for_dot(d), columns, capability), *candidates]:
+            TritonEngine.tile = tile
+            try:
+                seconds[tile] = product_seconds(X, V, "triton", kernel)
+            except BackendError:  # too large for this device
+                seconds[tile] = np.nan
+        others = ", ".join(f"{tuple(tile)} {seconds[tile] / seconds[usual]:.2f}" for tile in candidates)
+        yield Row(f"{kernel}, d = {d}, {columns} columns: 1e12 entries/s", len(X) ** 2 / seconds[usual] / 1e12, detail=others)
+
+
+def step(options: Namespace) -> Iterator[Row]:
+    """The solver's own work, over 50 steps with two columns at n = 1,000,000."""
+    cupy, (X, y), steps = array_module("cupy"), points(150 if options.toy else 10**6, 8, 2), 3 if options.toy else 50
+    kernel = Product(cupy.asarray(X), None, gaussian, 2.0, "triton")
+    alone = best_time(finished(partial(kernel, cupy.asarray(y.T.astype(float, order="C")))))
+    system = FullSystem(kernel, "float32", Runs(cupy, y, np.zeros(2), None, ()), Team())
+    residuals = (system.read(iterate.residual) for iterate in conjugate_gradient(Lanczos(system)))
+    list(islice(residuals, 3))  # compiles CuPy's small kernels
+    whole = timed(lambda: list(islice(residuals, steps)))[0] / steps
+    yield Row("share of a step outside the product", 1 - alone / whole, "<= 0.1", f"{whole:.3g} s a step")
+    yield Row("device memory, GB", cupy.get_default_memory_pool().total_bytes() / 1e9, detail="the basis is 1.02")
+
+
+def _friedman(options: Namespace, rows: int) -> Split:
+    return friedman(300, 100) if options.toy else friedman(rows, min(rows, 10**6))
+
+
+def _fit(options: Namespace, rows: int, seconds: float | None, **settings: Any) -> Iterator[Row]:
+    split = _friedman(options, rows)
+    model = KernelCGRegressor(backend="cupy" if options.toy else "auto", **settings)
+    warm_up = {"n_centers": 200} if "n_centers" in settings else {}
+    KernelCGRegressor(**(model.get_params() | warm_up)).fit(split.X[:50_000], split.y[:50_000])  # compiles
+    took = timed(lambda: model.fit(split.X, split.y))[0]
+    yield Row("gpucg, seconds", took, f"<= {seconds}" if seconds else "", f"{model.n_passes_} passes, {len(model.dual_coef_):,} points, {model.plan_}"[:150])
+    yield Row("gpucg, test RMSE", split.rmse(model.predict(split.X_test)), "<= 1.005" if seconds else "")
+
+
+def full(options: Namespace) -> Iterator[Row]:
+    """A full-kernel fit of make_friedman1 at n = 1,000,000."""
+    return _fit(options, 10**6, 15, solver="preconditioned")
+
+
+def projected(options: Namespace) -> Iterator[Row]:
+    """A projected fit of make_friedman1 at n = 100,000,000 with 20,000 centres."""
+    return _fit(options, 10**8, 120, n_centers=20_000)
+
+
+def peers(options: Namespace) -> Iterator[Row]:
+    """A default fit of make_friedman1 at n = 200,000, beside KeOps' solver and GPyTorch."""
+    yield from _fit(options, 200_000, None)
+    split, small = _friedman(options, 200_000), _friedman(options, 3000)
+    for name, needs, fit in (
+        ("KeOps' solver", "pykeops", partial(gpu_peers.keops_solve, lengthscale=1.0, alpha=0.1)),
+        ("GPyTorch", "gpytorch", partial(gpu_peers.gpytorch_fit, steps=3 if options.toy else 50)),
+    ):
+        if gpu_peers.installed("pykeops", needs):
+            fit(small)
+            seconds, predicted = timed(partial(fit, split))
+            yield Row(f"{name}, seconds", seconds, detail="with its predictions")
+            yield Row(f"{name}, test RMSE", split.rmse(predicted))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    caps = {tests: 90, accuracy: 45, products: 120, wide: 20, tiles: 40, step: 30, full: 60, projected: 150, peers: 60}
+    return run_parts("gpu", __doc__, caps, arguments)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,3 @@
+from gpucg.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,120 @@
+"""The `gpucg` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gpucg
+
+NOTATION = {
+    "encoding": "the text encoding, such as windows-1252",
+    "delimiter": "the character between cells",
+    "decimal": "the decimal mark, . or ,",
+    "thousands": "the thousands separator",
+    "skip_rows": "rows below the header that hold no data",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _say(f"Warning: {message}")  # type: ignore[assignment]
+            options.command(options)
+    except (ValueError, OSError, MemoryError, RuntimeError, FloatingPointError) as error:
+        named = isinstance(error, OSError) and error.filename
+        _say(f"gpucg: error: {f'{error.filename}: {error.strerror}' if named else error}")  # type: ignore[union-attr]
+        return 1
+    except KeyboardInterrupt as stop:
+        _say("gpucg: stopped." + " Run the same command again to resume." * (options.command is _run))
+        return 128 + int(stop.args[0] if stop.args else 2)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpucg", description=gpucg.__doc__)
+    parser.add_argument("--version", action="version", version=f"gpucg {gpucg.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(function.__name__[1:], help=function.__doc__, description=function.__doc__)
+        subparser.set_defaults(command=function)
+        return subparser
+
+    run, predict, init = command(_run), command(_predict), command(_init)
+    command(_info)
+    run.add_argument("job", type=Path, help="a YAML job file")
+    run.add_argument("--output", type=Path, metavar="DIR", help="the folder for results, in place of the job's")
+    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, such as model.kernel=gaussian")
+    run.add_argument("--dry-run", action="store_true", help="show the columns, the plan and its cost, and write nothing")
+    run.add_argument("--overwrite", action="store_true", help="replace results in the output folder")
+    predict.add_argument("model", type=Path, help="a model.npz")
+    predict.add_argument("data", type=Path, help="a table with the model's columns")
+    predict.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the CSV file to write")
+    predict.add_argument("--id", metavar="COL", help="a column to copy into the output, in place of the job's")
+    predict.add_argument(
+        "--coverage", "--intervals", type=float, nargs="?", const=0.9, metavar="P", help="add intervals of this coverage (0.9 if none is given)"
+    )
+    init.add_argument("data", type=Path, help="a table")
+    init.add_argument("--target", action="append", required=True, metavar="COL", help="a column to predict")
+    init.add_argument("-o", "--output", type=Path, default=Path("job.yaml"), metavar="FILE", help="default: job.yaml")
+    for reader in (predict, init):
+        for name, meaning in NOTATION.items():
+            reader.add_argument(f"--{name.replace('_', '-')}", help=f"{meaning} (a job's data.{name})")
+        reader.add_argument("--missing", action="append", help="a word that means no value (a job's data.missing)")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    """Fit what a job file describes, resuming if it was interrupted."""
+    from gpucg.jobs.jobfile import read_job
+    from gpucg.jobs.run import Runner
+
+    job = read_job(options.job, options.set)
+    output = options.output or job.output or options.job.parent / "runs" / options.job.stem
+    if options.dry_run:
+        Runner(job, output, False, print).dry_run()
+    else:
+        Runner(job, output, options.overwrite, lambda message: print(message, flush=True)).run()
+
+
+def _predict(options: argparse.Namespace) -> None:
+    """Predict every row of a table with a saved model."""
+    from gpucg.jobs.predicting import predict_file
+
+    predict_file(options.model, options.data, options.output, options.id, options.coverage, _notation(options), _say)
+
+
+def _init(options: argparse.Namespace) -> None:
+    """Write a commented job file for a table."""
+    from gpucg.jobs.starter import write_starter
+    from gpucg.tables.table import Notation
+
+    write_starter(options.data, options.target, options.output, Notation(**_notation(options)))
+    print(f"Wrote {options.output}")
+
+
+def _info(_: argparse.Namespace) -> None:
+    """Show which hardware and backends were found, and which will be used."""
+    import numpy as np
+
+    from gpucg.backends.devices import BACKENDS, array_module, describe, obstacle
+
+    xp = array_module("auto")
+    print(f"gpucg {gpucg.__version__} on {describe(xp)}")
+    for backend in BACKENDS:
+        print(f"  {backend:7}{f'unavailable: {reason}' if (reason := obstacle(backend)) else 'available'}")
+    operator = gpucg.KernelOperator(np.random.default_rng(0).standard_normal((512, 8), np.float32))
+    device = "there is no usable CUDA device" if xp is np else "there is a CUDA device"
+    print(f"auto will use {operator.backend}: {device}, and on trial data {operator.reason}.")
+
+
+def _notation(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in (*NOTATION, "missing") if (value := getattr(options, name)) is not None}
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

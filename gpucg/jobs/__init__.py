@@ -1,0 +1,1 @@
+"""Batch jobs: from a YAML file to a model, predictions and a report."""

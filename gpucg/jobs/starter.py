@@ -1,0 +1,54 @@
+"""Write a commented job file for a table."""
+
+import json
+import os
+from pathlib import Path
+
+from gpucg.fitting.settings import FIELDS, allowed
+from gpucg.jobs.jobfile import JobError
+from gpucg.jobs.schema import PARAMETERS
+from gpucg.tables import cells
+from gpucg.tables.reading import read_batches
+from gpucg.tables.table import Notation
+
+
+def write_starter(data: Path, targets: list[str], path: Path, notation: Notation) -> None:
+    if path.exists():
+        raise JobError(f"{path} exists already. Remove it, or name another file with -o.")
+    table = next(read_batches(data, notation, targets, lambda _: None))
+    targets = [table.find(name) for name in targets]
+    kinds = {name: cells.kind_of(table, name, notation) for name in table.names[:100]}
+    classify = len(targets) == 1 and cells.kind_of(table, targets[0], notation) == "text"
+    settings = (
+        f"  # {name}: {_yaml(FIELDS[name].default)}  # {FIELDS[name].metadata['meaning']}: {allowed(name).replace('None', 'null')}"
+        for name in PARAMETERS
+        if name != "verbose"
+    )
+    lines = [
+        "# Check this job with `gpucg run FILE --dry-run`. Paths are relative to this file.",
+        "data:",
+        f"  train: {_yaml(os.path.relpath(data.resolve(), path.resolve().parent))}",
+        f"  target: {_yaml(targets[0] if len(targets) == 1 else targets)}",
+        "  test: 0.2  # a fraction of the rows, or a file",
+        *(f"  {name}: {_yaml(value)}" for name, value in notation.model_dump(exclude_defaults=True).items()),
+        "  # drop: []  # columns to leave out",
+        "  # id: null  # a column to copy into the predictions",
+        "  # weight: null  # a column of sample weights",
+        "  # group: null  # a column whose rows must be held out together",
+        "  # The columns look like this:",
+        *(f"  #   {_yaml(name)}: {kind}" for name, kind in kinds.items()),
+        f"task: {'classification' if classify else 'regression'}  # regression or classification",
+        "model:  # the defaults need no tuning",
+        *settings,
+        "# sweep:  # fits every combination, and ranks them by validation error",
+        "#   kernel: [gaussian, matern32]",
+        f"output: {_yaml(f'runs/{path.stem}')}",
+    ]
+    with open(path, "x", encoding="utf-8") as file:
+        file.write("\n".join(lines) + "\n")
+
+
+def _yaml(value: object) -> str:
+    """JSON is YAML, and its quoting keeps any name on one line."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)
