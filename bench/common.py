@@ -1,11 +1,15 @@
 """Timing, data and tables for all the benchmarks."""
 
+import ctypes
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from sklearn.datasets import make_friedman1
 
 from gpucg_kernels.arrays import Array
@@ -73,3 +77,27 @@ def friedman(rows: int, test_rows: int = 100_000, features: int = 8) -> Split:
 
     list(in_order(draw, range(0, len(X), 10**6)))
     return Split(X[test_rows:], y[test_rows:], X[:test_rows], y[:test_rows])
+
+
+def peak_memory(function: Callable[[], Any]) -> float:
+    """The most MB that `function` adds to the process's own resident memory. Mapped files do not count."""
+    process, done = psutil.Process(), threading.Event()
+
+    def resident() -> float:
+        memory = process.memory_info()
+        return float(memory.rss - memory.shared) / 1e6
+
+    def watch() -> float:
+        peak = resident()
+        while not done.wait(0.002):
+            peak = max(peak, resident())
+        return peak
+
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would be reused unseen
+    with ThreadPoolExecutor(1) as pool:
+        before, peak = resident(), pool.submit(watch)
+        try:
+            function()
+        finally:
+            done.set()
+        return peak.result() - before

@@ -24,17 +24,17 @@ def rmse(actual, expected):
 
 def problem(n, d=3, noise=0.1, seed=0):
     """Training rows and targets, then test rows and their noise-free targets."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng([seed, 1])
     X = random.standard_normal((n + 1000, d))
     f = np.sin(2 * X[:, 0]) + 0.5 * X[:, 1 % d] * X[:, 2 % d]
     return X[:n], f[:n] + noise * random.standard_normal(n), X[n:], f[n:]
 
 
 def paper_iterate(K, y, steps, euclidean=False):
-    """The arg-min that defines the paper's iterate, in 80 digits, with its residual norm."""
+    """The arg-min that defines the paper's iterate, in 200 digits, with its residual norm."""
     import mpmath
 
-    with mpmath.workdps(80):
+    with mpmath.workdps(200):
         n = len(y)
         Kn, y = mpmath.matrix(K.tolist()) / n, mpmath.matrix(y.tolist())
         powers = [y]

@@ -11,7 +11,7 @@ from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.dense import diagonal
 from gpucg_kernels.threads import in_order, threaded_blas
 
-JITTER = {"float32": 2e-6, "float64": 1e-10}
+JITTER = {"float32": 4e-6, "float64": 1e-10}
 SCAN_ROWS = 2**19
 SCAN_RANK = 96
 
@@ -62,7 +62,7 @@ class Centres:
         task, team, profile = self.task, self.task.team, self.task.profile
         assert profile is not None
         wanted = task.settings.n_centers
-        rows = np.sort(task.data.draw(task.seed, max(SCAN_ROWS, 8 * wanted if isinstance(wanted, int) else 0)))
+        rows = np.sort(task.data.draw(task.seed, max(min(SCAN_ROWS, task.limit // 400), 8 * wanted if isinstance(wanted, int) else 0)))
         landmarks = team.decide(lambda: self.uniform(SCAN_RANK))
         step, unexplained = 2**17 if task.size.device else 2**11, np.zeros(len(rows))
 

@@ -13,8 +13,6 @@ from gpucg.operators.runs import Fold
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, move, namespace, to_host
 
-SAMPLE_VALUES = 2**23
-SAMPLE_ROWS = 2**17
 FEWEST_GROUPS = 100
 
 
@@ -38,9 +36,8 @@ class Data:
         if self.unlabelled is not None:
             require_finite(self.unlabelled, "X_unlabeled")
 
-    def draw(self, seed: int, limit: int | None = None) -> Array:
-        """Random rows of non-zero weight: all of them unless they are many."""
-        limit = limit or min(SAMPLE_ROWS, max(SAMPLE_VALUES // self.X.shape[1], 4096))
+    def draw(self, seed: int, limit: int) -> Array:
+        """Random rows of non-zero weight: all of them, up to `limit`."""
         usable = np.flatnonzero(self.weight) if self.weight is not None else None
         count = len(self.X) if usable is None else len(usable)
         return np.random.default_rng((seed, 1)).choice(count if usable is None else usable, min(limit, count), replace=False)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpucg.fitting.geometry import Geometry, ramps
-from gpucg.fitting.neighbourhoods import LEAST_FREEDOM, LeaveOneOut, Neighbours, Sample
+from gpucg.fitting.neighbourhoods import LEAST_FREEDOM, LeaveOneOut, Neighbours, Sample, float32_blur
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.formulas import Profile
@@ -84,7 +84,8 @@ class Guess:
 
 @dataclass(frozen=True)
 class Descent:
-    least_ridge: float
+    rows: int
+    """In the whole fit."""
     size: int
     steps: int
     parts: int
@@ -108,7 +109,7 @@ class Descent:
             if time_used >= 1:
                 break
             usual_error = 0.8 * usual_error + 0.2 * error if step else error
-            usual_freedom = 0.8 * usual_freedom + 0.2 * used_freedom / self.parts
+            usual_freedom += (used_freedom / self.parts - usual_freedom) * (0.2 if step else 1)
             slope = total[2:-1] / max(usual_error, 1e-300)
             mean, square = 0.8 * mean + 0.2 * slope, 0.95 * square + 0.05 * slope**2
             pace = min(1, 2 * (1 - max(step / self.steps, time_used)))
@@ -119,10 +120,14 @@ class Descent:
                 # Sharing part of the normaliser keeps a parameter that hardly matters from wandering.
                 typical = typical + (0.1 if name == "features" else 1.0) * typical.mean() * (len(typical) > 1)
                 values[name] = values[name] - RATES[name] * (move / (np.sqrt(typical) + 1e-9)).reshape(values[name].shape)
-            values["ridge"] = values["ridge"].clip(np.log(self.least_ridge), np.log(100))
+            values["ridge"] = values["ridge"].clip(np.log(self.least_ridge(usual_freedom)), np.log(100))
             widen = 1.15 if usual_freedom < LEAST_FREEDOM else 1 / 1.15 if usual_freedom > 2 * LEAST_FREEDOM else 1
             guess = replace(guess, values=values, spread=max(1, min(guess.spread * widen, len(sample) / self.size + 1)))
         return self.team.agree(guess)
+
+    def least_ridge(self, freedom: float) -> float:
+        """Longer scales with a smaller ridge give almost the same model, but one that float32 cannot hold."""
+        return float(25 * float32_blur(min(self.rows, 10**6), freedom))
 
     def _gradient(self, profile: Profile, sample: Sample, guess: Guess, near: Neighbours, step: int, part: int) -> Array:
         count = 8 if on_device(sample.x) and len(sample) > 8 * self.size else 1

@@ -79,7 +79,7 @@ class Fit:
                     return True
         if task.profile is None:
             return False
-        rows, coefficients = task.sample.x[:16], task.xp.asarray(solution.coefficients)
+        rows, coefficients = task.sample.x[:32], task.xp.asarray(solution.coefficients)
         rounded = task.product(rows, outcome.points, "auto")(coefficients)
         exact = sum(
             coefficients[:, start : start + 2**16] @ exact_block(task.profile, rows, outcome.points[start : start + 2**16]).T

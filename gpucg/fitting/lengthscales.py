@@ -12,7 +12,6 @@ from gpucg.fitting.neighbourhoods import (
     Neighbours,
     Sample,
     best_ridge,
-    float32_ridge,
     ridge_curve,
 )
 from gpucg.operators.team import Team
@@ -48,9 +47,9 @@ def learn(
         return profile, Guess.start(shares[0], 1.0)
     large = size >= 4000
     descent = Descent(
-        least_ridge=2 * float32_ridge(rows),
+        rows=rows,
         size=256 if large else 160,
-        steps=(160 if on_device(sample.x) else 240) if large else 30 + size // 25,
+        steps=(160 if on_device(sample.x) else 240) if large else 50 + size // 20,
         parts=2 if large and not on_device(sample.x) else 1,
         seed=seed,
         team=team,
@@ -59,7 +58,9 @@ def learn(
     if not most:
         return _best_family(families, sample, Guess.start(shares[0], 1.0), np.ones(1), descent)
     starts = [_best_factor(profile, sample, Guess.start(share, 1.0), None, descent) for share in shares]
-    guess = team.agree(min(starts, key=lambda start: start[0])[1])
+    guess, start = team.agree((min(starts, key=lambda pair: pair[0])[1], starts[0][1]))
+    # In their own units, small features begin too weak for the descent to revive, unless they are many and alike.
+    start = guess if features >= 50 else start
     allowed = [
         (freedom, parameters)
         for freedom, parameters, enough in (
@@ -73,14 +74,15 @@ def learn(
     descent = replace(descent, steps=descent.steps * 2 // (1 + len(allowed)) if allowed else descent.steps // 4)
     kept = Freedom.SHARED
     for freedom, parameters in allowed:
-        start = guess.with_warp(sample.x) if freedom == Freedom.FULL else guess
+        start = start.with_warp(sample.x) if freedom == Freedom.FULL else start
         if (freedom, parameters) in ample:
-            guess, kept = descent(profile, sample, start, freedom), freedom
+            guess = start = descent(profile, sample, start, freedom)
+            kept = freedom
             continue
         unseen = min(size // 4, 2000)
-        candidate = descent(profile, sample[unseen:], start, freedom)
-        if team.agree(_is_better(profile, sample, unseen, candidate, guess, seed)):
-            guess, kept = candidate, freedom
+        start = descent(profile, sample[unseen:], start, freedom)
+        if team.agree(_is_better(profile, sample, unseen, start, guess, seed)):
+            guess, kept = start, freedom
     if len(families) > 1:
         profile, guess = _best_family(families, sample, guess, np.geomspace(0.25, 4, 5), descent)
     if len(families) > 1 or not ample:
@@ -114,7 +116,7 @@ def _best_factor(profile: Profile, sample: Sample, guess: Guess, factors: Array 
         spacing = min(float(np.median(np.where(gaps > 0, gaps, 1).min(axis=2))), 0.5)
         factors = np.geomspace(2, spacing, min(3 + int(-np.log(spacing)), 16))
     curves = [ridge_curve(profile, replace(blocks, x=blocks.x / factor)) for factor in factors]
-    ridges = [best_ridge(curve, descent.least_ridge) for curve in curves]
+    ridges = [best_ridge(curve, descent.least_ridge(0.9)) for curve in curves]
     errors = np.array([curve.error[ridge] for curve, ridge in zip(curves, ridges, strict=True)])
     near_best = np.flatnonzero(errors <= errors.min() * 1.01)
     best = near_best[np.abs(np.log(factors[near_best])).argmin()]

@@ -113,9 +113,12 @@ class LeaveOneOut:
         return 4 * (by_entry.sum(axis=2, keepdims=True) * points - by_entry @ points), by_ridge
 
 
-def float32_ridge(rows: int) -> float:
-    """The smallest ridge, relative to k(x, x), that stands well clear of the rounding in float32 products."""
-    return float(5e-7 * rows**0.5)
+def float32_blur(rows: int, freedom: Array | float = 0.0) -> Array:
+    """The ridge, relative to k(x, x), at which float32 rounding would add as much error again to the predictions.
+
+    Rounding adds about 4e-7 times the coefficients' norm, and a coefficient is a residual · (1 − freedom) / ridge.
+    """
+    return 4e-7 * rows**0.5 * np.maximum(1 - freedom, 0.05)
 
 
 def estimate_ridge(profile: Profile, sample: Sample, rows: int, precision: str, seed: int) -> tuple[float, bool]:
@@ -127,7 +130,8 @@ def estimate_ridge(profile: Profile, sample: Sample, rows: int, precision: str, 
         if curve.freedom[best_ridge(curve)] >= LEAST_FREEDOM or spread * size >= len(sample):
             break
         spread *= 8
-    single, double = best_ridge(curve, float32_ridge(rows)), best_ridge(curve, 1e-5 * float32_ridge(rows))
-    needs_double = precision == "float64" or (precision == "auto" and curve.error[single] > 1.02 * curve.error[double])
+    blurred = curve._replace(error=curve.error * (1 + (float32_blur(rows, curve.freedom) / RIDGES) ** 2))
+    single, double = best_ridge(blurred, float32_blur(rows)), best_ridge(curve, 1e-5 * float32_blur(rows))
+    needs_double = precision == "float64" or (precision == "auto" and blurred.error[single] > 1.05 * curve.error[double])
     kappa = float(diagonal(profile, sample.x).mean()) or 1.0
     return kappa * float(RIDGES[double if needs_double else single]), bool(needs_double)

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from gpucg.fitting.centres import Centres
-from gpucg.fitting.neighbourhoods import estimate_ridge, float32_ridge
+from gpucg.fitting.neighbourhoods import estimate_ridge, float32_blur
 from gpucg.fitting.plan import PASSES, Plan, in_words
 from gpucg.fitting.settings import fixed_ridge, needs_plain, precision, solver_name
 from gpucg.fitting.task import Task
 from gpucg_kernels.arrays import round_up, to_host
 from gpucg_kernels.formulas import LINEAR
 
-FLOAT64_ROWS = 100
+FLOAT64_ROWS = 1000
 """Up to here float64 costs nothing."""
 PLAIN_ROWS = 5000
 """Below this, passes are so quick that no set-up pays."""
@@ -28,7 +28,8 @@ class Planner:
     def __init__(self, task: Task, centres: Centres) -> None:
         self.task, self.centres, self.size, self.settings = task, centres, task.size, task.settings
         wanted = precision(task.settings)
-        self.precision = "float64" if wanted == "auto" and task.size.rows <= FLOAT64_ROWS else wanted
+        small = task.size.rows <= FLOAT64_ROWS and task.settings.backend != "triton"
+        self.precision = "float64" if wanted == "auto" and small else wanted
 
     def first(self) -> Plan:
         settings, size = self.settings, self.size
@@ -69,7 +70,8 @@ class Planner:
         return doubled if possible else None
 
     def in_float64(self, plan: Plan) -> Plan | None:
-        plan = replace(plan, dtype="float64", expected_seconds=3 * plan.expected_seconds, reason="float32 rounding showed")
+        plan = replace(plan, dtype="float64", reason="float32 rounding showed")
+        plan = replace(plan, expected_seconds=plan.expected_seconds * self._slowdown(plan))
         return self._routed(plan) if self.affordable(plan, np.inf) else None
 
     def affordable(self, plan: Plan, seconds: float = AFFORDABLE_SECONDS) -> bool:
@@ -103,7 +105,7 @@ class Planner:
         return replace(plan, expected_seconds=self.size.entries(plan) / self._speed * self._slowdown(plan))
 
     def _slowdown(self, plan: Plan) -> int:
-        return 3 if plan.dtype == "float64" and self.precision != "float64" else 1
+        return (20 if self.size.device else 3) if plan.dtype == "float64" and self.precision != "float64" else 1
 
     def _checked(self, plan: Plan) -> Plan:
         two_passes = 2 * plan.expected_seconds / PASSES[plan.solver]
@@ -137,7 +139,7 @@ class Planner:
         assert task.profile is not None
         if fixed_ridge(self.settings):
             alpha = float(self.settings.alpha or 0) / (1.0 if task.data.weight is None else float(task.data.weight.mean()))
-            return alpha, self.precision == "float64" or (self.precision == "auto" and alpha < 100 * float32_ridge(self.size.rows))
+            return alpha, self.precision == "float64" or (self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows))
         return estimate_ridge(task.profile, task.sample, self.size.rows, self.precision, task.seed)
 
     @cached_property

@@ -25,8 +25,8 @@ class Display:
 
     def begin(self, expected_passes: int, entries_per_pass: float) -> None:
         self.end()
-        self._passes, self._expected, self._entries = 0, expected_passes, entries_per_pass
-        self._began, self._printed = time.monotonic(), 0.0
+        self._passes, self._expected, self._entries, self._status = 0, expected_passes, entries_per_pass, "step 0"
+        self._began = self._printed = time.monotonic()
         if self.visible and sys.stderr.isatty():
             self._bar = tqdm(total=1.0, bar_format="{bar:20} {desc}", leave=False)
 
@@ -34,11 +34,14 @@ class Display:
         self._passes = passes
         self._expected = max(self._expected, int(1.2 * passes) + 1)
         self._status = f"step {step}" + (f", held-out RMSE {error**0.5:.4g}" if error else "")
+        self._printed -= LINE_SECONDS * (step == 1)  # the first estimate should not wait
         self.within(0.0)
 
     def within(self, fraction: float) -> None:
         """`fraction` of the current pass is done."""
         now, done = time.monotonic(), self._passes + fraction
+        if not self._status:  # still setting up
+            return
         if not self.visible or done < 0.01 or now - self._printed < (LINE_SECONDS if self._bar is None else 0.1):
             return
         self._printed, seconds = now, (now - self._began) / done
@@ -53,4 +56,4 @@ class Display:
     def end(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._status = None, "step 0"
+        self._bar, self._status = None, ""

@@ -1,5 +1,6 @@
 """What `method`, `stopping` and `alpha` mean for the loop."""
 
+import warnings
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -18,7 +19,7 @@ from gpucg_kernels.dense import diagonal
 
 DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
-SLOW_RULE = CrossValidated(patience=8, growth=1.3, trifle=0.002)
+SLOW_RULE = CrossValidated(patience=7, growth=1.2, trifle=0.002)
 QUICK_RULE = CrossValidated(patience=2, growth=1.1, trifle=0.004, converges=True)
 
 
@@ -31,6 +32,8 @@ class Stop:
         # The paper's norms: ‖r‖²_Kn = rᵀK r / n² and ‖r‖² = rᵀr / n, each with its own run's n.
         self.scales = counts if task.settings.method == "cg" else np.sqrt(counts)
         self.mean_weight = 1.0 if task.data.weight is None else float(task.data.weight.mean())
+        if task.settings.method != "ridge" and task.settings.alpha not in ("auto", None):
+            warnings.warn("alpha has no effect unless method='ridge': the other methods stop early instead", stacklevel=5)
         if isinstance(stopping, Discrepancy):
             stopping.check(len(task.data.y), bool(task.runs.unlabelled))
 

@@ -37,7 +37,7 @@ def choose_geometry(settings: Settings, everything: Sample, own: Sample, search:
     else:
         freedom = Freedom.FULL if settings.lengthscale == "auto" and settings.standardize else Freedom.PER_FEATURE
         # Standardising is not always right: pixels, for one, are best left in their common unit.
-        units = [np.ones(features), 1 / spread][: 1 + (np.ptp(np.log(spread)) > 0.1)]
+        units = [np.ones(features), 1 / spread][: 1 + (np.ptp(np.log(spread)) > 1)]
     standard = (xp.clip(own.x, *fences(own.x)) - xp.asarray(centre)) / xp.asarray(spread)
     profile, guess = learn(families, replace(own, x=standard), units, freedom, search)
     geometry = guess.geometry(centre, scale)

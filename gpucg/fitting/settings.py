@@ -1,6 +1,5 @@
 """The estimators' parameters. This one list serves Python, job files and saved models."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -23,14 +22,14 @@ def _whole(least: int) -> Check:
 
 
 def _positive(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < value < 1e300  # type: ignore[operator]
 
 
 def _parses(parse: Callable[[Any], Any]) -> Check:
     def check(value: Any) -> bool:
         try:
             return not isinstance(value, bool) and bool(np.all(parse(value) > 0))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             return False
 
     return check
@@ -149,11 +148,10 @@ def check_settings(settings: Settings, unlabelled: bool = False) -> None:
         (cause and solver not in ("auto", "plain"), f"{cause} needs solver='plain', but the solver is {solver!r}"),
         (ridge and solver == "projected", "method='ridge' solves for all rows, so it cannot use the projected solver"),
         (settings.n_centers != "auto" and solver != "projected", f"n_centers needs solver='projected', not {solver!r}"),
-        (not ridge and settings.alpha not in ("auto", None), "alpha needs method='ridge'; the other methods stop early instead"),
         (isinstance(settings.stopping, Discrepancy) and settings.method != "cg", "a Discrepancy needs method='cg'"),
         (ridge and settings.stopping != "auto" and not fixed_ridge(settings), "the ridge path needs stopping='auto'"),
         (unlabelled and ridge, "X_unlabeled needs method='cg' or 'pls'"),
         (unlabelled and settings.kernel == "precomputed", "X_unlabeled cannot be used with kernel='precomputed'"),
     ):
         if wrong:
-            raise ValueError(message[0].upper() + message[1:] if message.startswith(("a ", "the ")) else message)
+            raise ValueError(f"These settings conflict: {message}")

@@ -31,6 +31,9 @@ from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, move
 from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial
 
+SAMPLE_VALUES = 2**23
+SAMPLE_ROWS = 2**17
+
 
 @dataclass
 class Task:
@@ -49,7 +52,9 @@ class Task:
         self.seed: int = self.decide(self._draw_seed)
         data.check(self.team)
         free = int(0.8 * free_memory(self.xp)) // (self.team.neighbours if self.xp is np else 1)
-        self.budget = min(self.team.gather(min(free, to_bytes(settings.max_memory or free))))
+        # Sizes that shape the model follow the user's limit alone, since free memory varies from run to run.
+        self.limit = to_bytes(settings.max_memory or 2**62)
+        self.budget = min(self.team.gather(min(free, self.limit)))
         self.runs = self._lay_out_runs()
         variants, problems = self.runs.shape
         held, ranks = self.runs.held.shape[1], self.team.share.count
@@ -120,7 +125,8 @@ class Task:
     @cached_property
     def _raw(self) -> tuple[Sample, Sample]:
         """A sample for the scaling, and the part of it to learn from, whose targets are standardised."""
-        xp, rows = self.xp, self.data.draw(self.seed)
+        values = min(SAMPLE_VALUES, self.limit // 160)
+        xp, rows = self.xp, self.data.draw(self.seed, min(SAMPLE_ROWS, max(values // self.size.features, 4096)))
         everything = self.data.take(rows, xp)
         if self.team.leads:
             self.data.warn_of_outliers(everything.y)

@@ -1,16 +1,16 @@
 """Predictions as a CSV file, for a job's test rows and for `gpucg predict`."""
 
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gpucg.estimators.storage import load
 from gpucg.files import replacing
 from gpucg.jobs.jobfile import JobError
 from gpucg.operators.ranks import launched_world, team_of
+from gpucg.tables.cells import NUMBER
 from gpucg.tables.encoding import Column, Encoding
 from gpucg.tables.reading import read_batches
 from gpucg.tables.table import DataError, Notation, Table
@@ -78,6 +78,7 @@ def _fitted_to(table: Table, encoding: Encoding, identifier: str | None, feature
     if not encoding.columns:
         if len(columns) != features:
             raise DataError(f"{table.source} has {len(columns)} columns, but the model takes {features} and knows no names for them")
-        if table.lines is not None and all(np.char.isdigit(np.char.strip([name.replace(".", "") for name in table.names], "+-"))) and table.names != list(map(str, range(features))):
+        numbered = table.names == list(map(str, range(features)))  # the header that pandas gives an array
+        if table.lines is not None and not numbered and all(re.match(NUMBER, column.name) for column in columns):
             raise DataError(f"{table.source} needs a header, but its first row holds numbers")
     return encoding.model_copy(update={"id": identifier, "columns": columns})

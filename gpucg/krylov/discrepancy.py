@@ -33,7 +33,7 @@ class Discrepancy:
             value = getattr(self, name)
             if value is None and name in ("s", "D", "M"):
                 continue
-            if not (isinstance(value, Real) and math.isfinite(value) and holds(value)):  # type: ignore[no-untyped-call]
+            if not (isinstance(value, Real) and abs(value) < 1e300 and holds(value)):  # type: ignore[no-untyped-call]
                 raise ValueError(f"Discrepancy needs {condition}, but {name}={value!r}")
 
     def check(self, n: int, unlabelled: bool) -> None:

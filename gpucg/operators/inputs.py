@@ -21,6 +21,10 @@ def is_tensor(data: object) -> bool:
 
 def unwrap(data: Any) -> Any:
     """A torch tensor as a NumPy or CuPy array on the same memory. Anything else passes through."""
+    if isinstance(data, np.ma.MaskedArray):
+        if np.ma.is_masked(data):
+            raise ValueError("An input has masked values. Fill them, or drop their rows.")
+        return data.data
     if not is_tensor(data):
         return data
     data = data.detach()

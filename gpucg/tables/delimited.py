@@ -42,6 +42,8 @@ def read_delimited(path: Path, notation: Notation, wanted: Sequence[str], note: 
     layout = _find_layout(text, notation, wanted)
     if not layout:
         raise DataError(f"{path} is empty")
+    if len(head) < HEAD_BYTES and len(text.rstrip().splitlines()) <= layout.header_line + notation.skip_rows:
+        return
     if layout.header_line > 1:
         note(f"{path}: the header is on line {layout.header_line}, and what is above it is ignored")
     skipped: list[int] = []

@@ -1,0 +1,31 @@
+"""Run by test_mpi.py under mpiexec: fit with every solver, and save rank 0's predictions."""
+
+import sys
+
+import numpy as np
+from mpi4py import MPI
+from sklearn.base import clone
+
+from gpucg import KernelCGRegressor
+from gpucg.fitting import model as model_module
+from gpucg.operators import ranks
+from tests.reference import problem
+
+comm, results = MPI.COMM_WORLD, {}
+model_module.SHARED_ENTRIES, ranks.GRACE_SECONDS = 0, 1
+X, y, Xt, _ = problem(1501)
+if sys.argv[1] == "fail":
+    X[-1, 0] = np.nan  # only the last rank reads this row
+    KernelCGRegressor(n_centers=10, comm=comm).fit(X, y)
+
+for solver in ("plain", "preconditioned", "projected"):
+    fixed = KernelCGRegressor(solver=solver, stopping=6, dtype="float64", comm=comm)
+    results[f"fixed {solver}"] = clone(fixed).fit(X, np.c_[y, X[:, 0]], 1 + X[:, 1] ** 2).predict(Xt)
+    results[f"fixed {solver} on two rows"] = fixed.fit(X[:2], y[:2]).predict(Xt[:5])
+    results[f"default {solver}"] = KernelCGRegressor(solver=solver, max_time=600, comm=comm).fit(X, y).predict(Xt)
+try:
+    KernelCGRegressor(kernel="rbf", comm=comm).fit(X, y)
+except ValueError:  # an error on every rank is raised as usual
+    assert all(np.array_equal(theirs[name], results[name]) for theirs in comm.allgather(results) for name in results)
+    if comm.rank == 0:
+        np.savez(sys.argv[1], **results)

@@ -1,0 +1,106 @@
+"""The preconditioned and projected solvers, and the choice between them."""
+
+import logging
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+from gpucg import KernelCGRegressor
+from gpucg.fitting import planning
+from gpucg.operators.linalg import PivotedCholesky, inverse_cholesky
+from gpucg.operators.team import Team
+from gpucg.operators.whitener import Whitener, split_into_leaves
+from gpucg_kernels.formulas import matern32
+from tests.reference import gram, problem, relative, rmse
+
+
+def test_inverse_cholesky_inverts_the_factor(random):
+    matrices = np.stack([gram("matern12", random.standard_normal((101, 2))) for _ in range(2)])
+    np.testing.assert_allclose(inverse_cholesky(matrices), np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-9)
+
+
+def test_each_variants_whitener_inverts_the_preconditioner_on_its_own_rows(random):
+    x, weights = random.standard_normal((203, 3)), np.tile(random.uniform(0.5, 2, 203), (3, 1))
+    weights[1, :20] = weights[2, 20:50] = weights[:, -1] = 0
+    pivoting, leaves = PivotedCholesky(matern32, x, 1e-8, 0), split_into_leaves(x, 60)
+    pivoting.extend(15)
+    whitener = Whitener(matern32, x, np.sqrt(weights), leaves, pivoting.landmarks(), 0.1, "float64", Team())
+    applied = whitener.expand(whitener.contract(np.tile(np.eye(203), (3, 1, 1))))
+    features, leaf_of = pivoting.landmarks().features(matern32, x), np.argsort(leaves.ravel())[:203] // leaves.shape[1]
+    approximation = np.where(leaf_of[:, None] == leaf_of, gram("matern32", x), features @ features.T)
+    for variant, own in enumerate(weights > 0):
+        P = (approximation * np.sqrt(np.outer(weights[variant], weights[variant])) + 0.1 * np.eye(203))[np.ix_(own, own)]
+        assert relative(applied[variant][np.ix_(own, own)], np.linalg.inv(P)) < 1e-9
+        assert not applied[variant][~own].any()
+
+
+@pytest.mark.parametrize("kernel", ["matern32", "gaussian"])
+def test_preconditioning_matches_plain_in_far_fewer_passes(kernel):
+    X, y, Xt, truth = problem(7000, 5)
+    Xt, truth = (values[np.abs(Xt).max(axis=1) < 2.5] for values in (Xt, truth))  # or a few far rows decide it
+    plain, quick = (KernelCGRegressor(kernel, 2.5, solver=solver).fit(X, y) for solver in ("plain", "preconditioned"))
+    assert 3 * quick.n_passes_ < plain.n_passes_
+    assert np.hypot(rmse(quick.predict(Xt), truth), 0.1) < 1.01 * np.hypot(rmse(plain.predict(Xt), truth), 0.1)
+
+
+def test_projection_converges_to_weighted_nystrom_ridge(random):
+    (X, y, Xt, _), weights = problem(3000), random.uniform(0.5, 1.5, 3000)
+    Y = np.c_[y, X[:, 0]]
+    model = KernelCGRegressor(lengthscale=1, n_centers=80, stopping=40, standardize=False, dtype="float64").fit(X, Y, weights)
+    centres = model.model_.points + model.model_.geometry.centre
+    Knm, w = gram("matern32", X, centres), weights[:, None] / weights.mean()
+    dual = scipy.linalg.solve(Knm.T @ (w * Knm) + model.plan_.shift * gram("matern32", centres), Knm.T @ (w * Y))
+    assert model.dual_coef_.shape == (80, 2)
+    assert relative(model.predict(Xt), gram("matern32", Xt, centres) @ dual) < 1e-6
+
+
+def test_projection_stays_stable_in_float32_and_centres_grow_while_they_help():
+    X, y, Xt, truth = problem(8000, 4)
+    errors = [rmse(KernelCGRegressor("gaussian", 2, n_centers=M, dtype="float32").fit(X, y).predict(Xt), truth) for M in (50, 400, 2000)]
+    assert errors[2] < 1.05 * errors[1] < errors[0]
+    assert KernelCGRegressor(lengthscale=1, solver="projected").fit(X[:2000], y[:2000]).n_centers_ > 500
+    assert KernelCGRegressor(lengthscale=2, solver="projected").fit(X[:, :1], y).n_centers_ <= 1000
+
+
+def test_a_mapped_file_streams_within_the_memory_limit(tmp_path):
+    X, y, Xt, truth = problem(1_200_000, 8)
+    np.save(tmp_path / "X.npy", X)
+    model = KernelCGRegressor(lengthscale=[2, 5, 5, *[99] * 5], n_centers=100, max_memory="60MB", stopping=3)
+    model.fit(X[:3000], y[:3000])
+    tracemalloc.start()
+    model.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60e6 < X.nbytes
+    assert rmse(model.predict(Xt), truth) < 0.2
+
+
+def test_auto_follows_size_settings_memory_and_time(caplog, monkeypatch):
+    X, y, *_ = problem(12_000)
+    with caplog.at_level(logging.INFO, "gpucg"):
+        assert KernelCGRegressor(lengthscale=2).fit(X, y).solver_ == "preconditioned"
+    assert "preconditioned" in caplog.text
+    assert KernelCGRegressor(lengthscale=2).fit(X[:900], y[:900]).solver_ == "plain"
+    assert KernelCGRegressor(lengthscale=2, stopping=2).fit(X, y).solver_ == "plain"
+    assert KernelCGRegressor(lengthscale=2, max_memory="8MB").fit(X, y).solver_ == "projected"
+    monkeypatch.setattr(planning.Planner, "_speed", 1e6)
+    assert KernelCGRegressor(lengthscale=2, max_time=300).fit(X, y).solver_ == "projected"
+
+
+def test_limits_end_a_fit_with_its_best_model_so_far():
+    X, y, *_ = problem(4000, noise=0)
+    assert KernelCGRegressor(lengthscale=2, solver="plain", max_time=1e-3).fit(X, y).stop_reason_ == "max_time"
+    with pytest.warns(UserWarning, match="max_memory"):
+        model = KernelCGRegressor(lengthscale=2, solver="plain", max_memory="8MB").fit(X, y)
+    assert model.score(X, y) > 0.9
+    with pytest.raises(MemoryError, match=r"needs [\d.]+ MB for 4,000 rows.*solver='projected'"):
+        KernelCGRegressor(lengthscale=2, solver="plain", max_memory="1MB").fit(X, y)
+
+
+@pytest.mark.parametrize("solver", ["plain", "preconditioned", "projected"])
+def test_one_plan_and_one_seed_give_one_model(solver):
+    X, y, *_ = problem(1500)
+    model = KernelCGRegressor(solver=solver).fit(X, y)
+    assert np.array_equal(KernelCGRegressor(solver=model.plan_).fit(X, y).dual_coef_, model.dual_coef_)
