@@ -33,16 +33,28 @@ class Point(NamedTuple):
     settings: str
 
 
-def peer_fit(split: Split, kernel: str, lengthscale: float, centres: int, alpha: float, dtype: str, steps: int) -> Point:
-    X, y, X_test = (array.astype(dtype) for array in (split.X / lengthscale, split.y[:, None], split.X_test / lengthscale))
+def peer_fit(
+    split: Split, kernel: str, lengthscale: float, centres: int, alpha: float, dtype: str, steps: int
+) -> Point:
+    X, y, X_test = (
+        array.astype(dtype) for array in (split.X / lengthscale, split.y[:, None], split.X_test / lengthscale)
+    )
     if PEER == "Falkon":
         import falkon
         import torch
 
-        options = falkon.FalkonOptions(use_cpu=True, keops_active="no", never_store_kernel=False, store_kernel_d_threshold=0)
+        options = falkon.FalkonOptions(
+            use_cpu=True, keops_active="no", never_store_kernel=False, store_kernel_d_threshold=0
+        )
         kernels = falkon.kernels
-        function = kernels.GaussianKernel(1.0, options) if kernel == "gaussian" else kernels.MaternKernel(1.0, SMOOTHNESS[kernel], options)
-        model = falkon.Falkon(function, alpha / len(X), centres, maxiter=steps, seed=0, options=options, error_every=None)
+        function = (
+            kernels.GaussianKernel(1.0, options)
+            if kernel == "gaussian"
+            else kernels.MaternKernel(1.0, SMOOTHNESS[kernel], options)
+        )
+        model = falkon.Falkon(
+            function, alpha / len(X), centres, maxiter=steps, seed=0, options=options, error_every=None
+        )
         try:
             seconds = timed(partial(model.fit, torch.from_numpy(X), torch.from_numpy(y)))[0]
         except RuntimeError:  # its float32 Cholesky factorisation can fail
@@ -57,7 +69,11 @@ def peer_fit(split: Split, kernel: str, lengthscale: float, centres: int, alpha:
 
         seconds = timed(lambda: features.fit(function(X[rows])) and ridge.fit(transform(X), y))[0]
         predicted = ridge.predict(transform(X_test))
-    return Point(seconds, np.nan_to_num(split.rmse(predicted), nan=np.inf), f"{centres} centres, alpha {alpha:g}, {dtype}, {steps} steps")
+    return Point(
+        seconds,
+        np.nan_to_num(split.rmse(predicted), nan=np.inf),
+        f"{centres} centres, alpha {alpha:g}, {dtype}, {steps} steps",
+    )
 
 
 def tuned_peer(split: Split, kernel: str, lengthscale: float, sizes: tuple[int, ...]) -> list[Point]:
@@ -75,7 +91,10 @@ def tuned_peer(split: Split, kernel: str, lengthscale: float, sizes: tuple[int, 
 def our_fits(split: Split, kernel: str, lengthscale: float) -> list[Point]:
     menu: list[dict[str, Any]] = [{}, *({"n_centers": M} for M in (125, 250, 500, 1000, 2000))]
     if len(split.X) < 10**5:
-        menu += [{"solver": "preconditioned", "max_iter": steps} for steps in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 40)]
+        menu += [
+            {"solver": "preconditioned", "max_iter": steps}
+            for steps in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 40)
+        ]
         menu += [{"stopping": steps} for steps in (4, 6, 8, 10, 12, 16, 20, 25, 32)]
     points = []
     for settings in [menu[1], *menu]:  # the first fit may compile
@@ -86,18 +105,34 @@ def our_fits(split: Split, kernel: str, lengthscale: float) -> list[Point]:
     return points[1:]
 
 
-def race(options: Namespace, name: str, kernel: str, lengthscale: float, target: int, sizes: tuple[int, ...]) -> Iterator[Row]:
+def race(
+    options: Namespace, name: str, kernel: str, lengthscale: float, target: int, sizes: tuple[int, ...]
+) -> Iterator[Row]:
     split = load(options.data, name)
     ours, theirs = our_fits(split, kernel, lengthscale), tuned_peer(split, kernel, lengthscale, sizes)
     for point in theirs:
         first = min((own for own in ours if own.rmse <= point.rmse), default=Point(np.inf, np.nan, "never"))
         detail = f"{point.seconds:.3g} s ({point.settings}) against {first.seconds:.3g} s ({first.settings})"
-        yield Row(f"times sooner to {PEER}'s RMSE of {point.rmse:.4f}", point.seconds / first.seconds, f">= {target}", detail)
+        yield Row(
+            f"times sooner to {PEER}'s RMSE of {point.rmse:.4f}", point.seconds / first.seconds, f">= {target}", detail
+        )
     yield Row("gpucg's defaults: RMSE", ours[0].rmse, detail=f"{ours[0].seconds:.3g} s")
     ax = Figure((5, 3.4), layout="constrained").subplots()
     for label, points in (("gpucg", sorted(ours)), (PEER, sorted(theirs))):
-        ax.plot([p.seconds for p in points], np.minimum.accumulate([p.rmse for p in points]), ".-", drawstyle="steps-post", label=label)
-    ax.set(xscale="log", xlabel="seconds for the whole fit", ylabel="test RMSE", title=name, ylim=(0.97 * min(p.rmse for p in ours + theirs), 1.15 * theirs[0].rmse))
+        ax.plot(
+            [p.seconds for p in points],
+            np.minimum.accumulate([p.rmse for p in points]),
+            ".-",
+            drawstyle="steps-post",
+            label=label,
+        )
+    ax.set(
+        xscale="log",
+        xlabel="seconds for the whole fit",
+        ylabel="test RMSE",
+        title=name,
+        ylim=(0.97 * min(p.rmse for p in ours + theirs), 1.15 * theirs[0].rmse),
+    )
     ax.legend()
     ax.figure.savefig(options.output / f"race-{name}.png")  # type: ignore[union-attr]
 

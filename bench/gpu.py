@@ -59,16 +59,36 @@ def product_seconds(X: Array, V: Array, backend: str, kernel: str = "gaussian", 
 def tests(options: Namespace) -> Iterator[Row]:
     """The tests marked `gpu`."""
     selection = ["--collect-only"] if options.toy else ["-n", "8"] if find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", *selection, "tests/test_cuda_products.py", "tests/test_cuda_fits.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "gpu",
+        *selection,
+        "tests/test_cuda_products.py",
+        "tests/test_cuda_fits.py",
+    ]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     (options.output / "gpu-tests.log").write_text(result.stdout + result.stderr)
-    yield Row("pytest's exit status", result.returncode, "<= 0", f"{result.stdout.splitlines()[-1]} on {describe(array_module('cupy'))}")
+    yield Row(
+        "pytest's exit status",
+        result.returncode,
+        "<= 0",
+        f"{result.stdout.splitlines()[-1]} on {describe(array_module('cupy'))}",
+    )
     assert result.returncode == 0, f"see {options.output / 'gpu-tests.log'}"
 
 
 def accuracy(options: Namespace) -> Iterator[Row]:
     """The worst relative error against float64, over kernels and d."""
-    n, cases = (100, [("gaussian", 3)]) if options.toy else (200_000, [*product(PROFILES, [8]), ("gaussian", 32), ("gaussian", 128)])
+    n, cases = (
+        (100, [("gaussian", 3)])
+        if options.toy
+        else (200_000, [*product(PROFILES, [8]), ("gaussian", 32), ("gaussian", 128)])
+    )
     for backend, dtype in [*product(CUDA_BACKENDS, ["f4"]), ("keops", "f8")]:
         errors = []
         for kernel, d in cases:
@@ -76,7 +96,7 @@ def accuracy(options: Namespace) -> Iterator[Row]:
             rows = slice(None, None, len(X) // 25)
             expected = PROFILES[kernel](cdist(X[rows], X, "sqeuclidean") / (d / 4), np) @ V
             result = KernelOperator(X, kernel=kernel, lengthscale=d**0.5 / 2, backend=backend) @ V  # type: ignore[arg-type]
-            errors.append(np.linalg.norm(result[rows] - expected) / np.linalg.norm(expected))
+            errors.append(float(np.linalg.norm(result[rows] - expected) / np.linalg.norm(expected)))
         yield Row(f"{backend}, {np.dtype(dtype)}", max(errors), "<= 1e-5" if dtype == "f4" else "<= 1e-12")
         assert max(errors) < 1e-5
 
@@ -93,7 +113,12 @@ def products(options: Namespace) -> Iterator[Row]:
             trials = gpu_peers.keops_products(X[: 2 * len(X) // 10], V[: 2 * len(X) // 10, 0], d**0.5)
             best = min(trials, key=lambda name: best_time(trials[name], 2))
             stock = best_time(gpu_peers.keops_products(X, V[:, 0], d**0.5)[best], 2 if d < 30 else 1)
-            yield Row(f"d = {d}: triton's speed over stock PyKeOps", stock / ours, f">= {target}", f"{stock:.3g} s, {best} formula")
+            yield Row(
+                f"d = {d}: triton's speed over stock PyKeOps",
+                stock / ours,
+                f">= {target}",
+                f"{stock:.3g} s, {best} formula",
+            )
 
 
 def wide(options: Namespace) -> Iterator[Row]:
@@ -101,7 +126,9 @@ def wide(options: Namespace) -> Iterator[Row]:
     cupy, (X, V) = array_module("cupy"), points(100 if options.toy else 100_000, 784)
     x, v = cupy.asarray(X / np.float32(28)), cupy.asarray(V)
     half = -(x * x).sum(axis=1, keepdims=True) / 2
-    left, right = (cupy.concatenate(parts, axis=1) for parts in ((x, half, cupy.ones_like(half)), (x, cupy.ones_like(half), half)))
+    left, right = (
+        cupy.concatenate(parts, axis=1) for parts in ((x, half, cupy.ones_like(half)), (x, cupy.ones_like(half), half))
+    )
 
     def chunked() -> Array:
         return cupy.concatenate([cupy.exp(left[i : i + 8192] @ right.T) @ v for i in range(0, len(x), 8192)])
@@ -123,7 +150,9 @@ def tiles(options: Namespace) -> Iterator[Row]:
             except BackendError:  # too large for this device
                 seconds[tile] = np.nan
         others = ", ".join(f"{tuple(tile)} {seconds[tile] / seconds[usual]:.2f}" for tile in candidates)
-        yield Row(f"{kernel}, d = {d}, {columns} columns: 1e12 entries/s", len(X) ** 2 / seconds[usual] / 1e12, detail=others)
+        yield Row(
+            f"{kernel}, d = {d}, {columns} columns: 1e12 entries/s", len(X) ** 2 / seconds[usual] / 1e12, detail=others
+        )
 
 
 def step(options: Namespace) -> Iterator[Row]:
@@ -145,11 +174,16 @@ def _friedman(options: Namespace, rows: int) -> Split:
 
 def _fit(options: Namespace, rows: int, seconds: float | None, **settings: Any) -> Iterator[Row]:
     split = _friedman(options, rows)
-    model = KernelCGRegressor(backend="cupy" if options.toy else "auto", **settings)
+    model = KernelCGRegressor(backend="cupy" if options.toy else "triton", **settings)
     warm_up = {"n_centers": 200} if "n_centers" in settings else {}
     KernelCGRegressor(**(model.get_params() | warm_up)).fit(split.X[:50_000], split.y[:50_000])  # compiles
     took = timed(lambda: model.fit(split.X, split.y))[0]
-    yield Row("gpucg, seconds", took, f"<= {seconds}" if seconds else "", f"{model.n_passes_} passes, {len(model.dual_coef_):,} points, {model.plan_}"[:150])
+    yield Row(
+        "gpucg, seconds",
+        took,
+        f"<= {seconds}" if seconds else "",
+        f"{model.n_passes_} passes, {len(model.dual_coef_):,} points, {model.plan_}"[:150],
+    )
     yield Row("gpucg, test RMSE", split.rmse(model.predict(split.X_test)), "<= 1.005" if seconds else "")
 
 

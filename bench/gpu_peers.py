@@ -70,7 +70,10 @@ def gpytorch_fit(split: Split, steps: int) -> Array:
     mean, spread = float(split.y.mean()), float(split.y.std())
     x, y = tensor(split.X), tensor((split.y - mean) / spread)
     small = Process(x[:2000], y[:2000], gpytorch.kernels).to(x.device)
-    likelihood, optimiser = gpytorch.mlls.ExactMarginalLogLikelihood(small.likelihood, small), torch.optim.Adam(small.parameters(), 0.1)
+    likelihood, optimiser = (
+        gpytorch.mlls.ExactMarginalLogLikelihood(small.likelihood, small),
+        torch.optim.Adam(small.parameters(), 0.1),
+    )
     with gpytorch.settings.max_cholesky_size(2000):
         for _ in range(steps):
             optimiser.zero_grad()

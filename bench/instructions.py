@@ -75,6 +75,11 @@ def compare() -> bool:
 
 def check(cases: list[tuple[str, int, Form, int, bool]]) -> bool:
     sound = True
+    for kernel, capability in product(PROFILES, SHARED_BYTES):
+        dtype = np.dtype("f4" if capability == 80 else "f8")
+        sound &= not read(
+            compile_keops(keops_engine.Reduction(trace(PROFILES[kernel]), "difference", False, 5, 2, dtype), capability)
+        ).spills
     for case, capability in product(cases, SHARED_BYTES):
         compiled = compile_variant(variant(*case, capability), capability)
         code, shared = read(compiled.asm["cubin"]), compiled.metadata.shared
@@ -93,7 +98,15 @@ def main() -> None:
         ("cauchy", 200, "dot", 16, True),
     ]
     if parser.parse_args().all:
-        shapes: list[tuple[int, Form]] = [(8, "dot"), (20, "dot"), (50, "dot"), (80, "dot"), (132, "dot"), (148, "dot"), (784, "dot")]
+        shapes: list[tuple[int, Form]] = [
+            (8, "dot"),
+            (20, "dot"),
+            (50, "dot"),
+            (80, "dot"),
+            (132, "dot"),
+            (148, "dot"),
+            (784, "dot"),
+        ]
         shapes.append((8, "difference"))
         cases += [(kernel, 8, "dot", 1, True) for kernel in PROFILES]
         cases += [("matern52", *shape, c, s) for shape, c, s in product(shapes, (1, 2, 4, 16, 32, 64), (True, False))]

@@ -39,8 +39,13 @@ def baseline(options: Namespace) -> Iterator[Row]:
     for d, target in TARGETS.items():
         for n in (300,) if options.toy else (10_000, 50_000 if d < 100 else 20_000):
             product, X, V = ours(n, d)
-            theirs, seconds = best_time(partial(gaussian_product, X, V[:, 0], d**0.5)), best_time(product, 20 if n * d < 1e6 else 3)
-            yield Row(f"d = {d}, n = {n:,}", theirs / seconds, f">= {target}", f"{n * n / seconds / 1e9:.3g}e9 entries/s")
+            theirs, seconds = (
+                best_time(partial(gaussian_product, X, V[:, 0], d**0.5)),
+                best_time(product, 20 if n * d < 1e6 else 3),
+            )
+            yield Row(
+                f"d = {d}, n = {n:,}", theirs / seconds, f">= {target}", f"{n * n / seconds / 1e9:.3g}e9 entries/s"
+            )
 
 
 def peers(options: Namespace) -> Iterator[Row]:
@@ -79,11 +84,20 @@ def variants(options: Namespace) -> Iterator[Row]:
 def overheads(options: Namespace) -> Iterator[Row]:
     """Memory and compilation."""
     _, X, V = ours(300 if options.toy else 200_000, 8)
-    yield Row("MB beyond the inputs, n = 200,000, d = 8", peak_memory(lambda: KernelOperator(X, lengthscale=3, backend="numba") @ V), "<= 200")
+    yield Row(
+        "MB beyond the inputs, n = 200,000, d = 8",
+        peak_memory(lambda: KernelOperator(X, lengthscale=3, backend="numba") @ V),
+        "<= 200",
+    )
     with tempfile.TemporaryDirectory() as cache:
-        for name, d, target in [("first fit, empty cache, seconds", 5, "<= 10"), ("later process, another d, seconds", 11, "")][: 0 if options.toy else 2]:
+        for name, d, target in [
+            ("first fit, empty cache, seconds", 5, "<= 10"),
+            ("later process, another d, seconds", 11, ""),
+        ][: 0 if options.toy else 2]:
             command = [sys.executable, "-c", FIRST_FIT.format(d=d)]
-            yield Row(name, float(subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})), target)
+            yield Row(
+                name, float(subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})), target
+            )
 
 
 PARTS = {baseline: 900, peers: 900, variants: 300, overheads: 300}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from bench.common import Row
 from gpucg.files import write_text
@@ -18,7 +19,9 @@ from gpucg.files import write_text
 Part = Callable[[argparse.Namespace], Iterator[Row]]
 
 
-def run_parts(name: str, description: str | None, parts: Mapping[Part, float], arguments: Sequence[str] | None = None) -> int:
+def run_parts(
+    name: str, description: str | None, parts: Mapping[Any, float], arguments: Sequence[str] | None = None
+) -> int:
     """`parts` gives each one's cap in seconds. The status is 1 if a part failed; a missed target is only shown."""
     named = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(f"python -m bench.{name}", description=description)
@@ -37,7 +40,11 @@ def run_parts(name: str, description: str | None, parts: Mapping[Part, float], a
         for item in _supervise(named[title], options, parts[named[title]]):
             if isinstance(item, Row):
                 rows.append(item._asdict() | {"met": bool(item.met), "value": float(item.value)})
-            results[title] = {"rows": rows, "status": item if isinstance(item, str) else "running", "seconds": time.monotonic() - began}
+            results[title] = {
+                "rows": rows,
+                "status": item if isinstance(item, str) else "running",
+                "seconds": time.monotonic() - began,
+            }
             write_text(options.output / f"{name}.json", json.dumps(results, indent=1))
             if item != "finished":
                 print(f"  {item}", flush=True)

@@ -33,15 +33,26 @@ def stopping(options: Namespace) -> Iterator[Row]:
         plain_seconds, plain = timed(partial(fit(solver="plain").fit, split.X, split.y))
         seconds, quick = timed(partial(fit(solver="preconditioned").fit, split.X, split.y))
         steps = len(plain.history_["residual"]) - 1
-        errors = curve(fit(solver="plain", stopping=2 * steps, cv="auto", dtype=plain.dtype_).fit(split.X, split.y), split)
+        errors = curve(
+            fit(solver="plain", stopping=2 * steps, cv="auto", dtype=plain.dtype_).fit(split.X, split.y), split
+        )
         best, needed = errors.min(), errors.argmin() + 1
-        yield Row(f"{name}: plain RMSE / best iterate's", split.rmse(plain.predict(split.X_test)) / best, "<= 1.01", f"best {best:.4f}")
-        yield Row(f"{name}: plain steps / (1.5 best + 10)", steps / (1.5 * needed + 10), "<= 1", f"{steps} run, best {needed}")
+        yield Row(
+            f"{name}: plain RMSE / best iterate's",
+            split.rmse(plain.predict(split.X_test)) / best,
+            "<= 1.01",
+            f"best {best:.4f}",
+        )
+        yield Row(
+            f"{name}: plain steps / (1.5 best + 10)", steps / (1.5 * needed + 10), "<= 1", f"{steps} run, best {needed}"
+        )
         close = curve(quick, split) <= 1.01 * best
         passes = np.argmax(errors <= 1.01 * best) + 2, np.argmax(close) + 1 if close.any() else np.inf
         savings += [] if settings else [passes[0] / passes[1]]
-        detail = f"within 1% in {passes[1]} passes against {passes[0]}; whole fit {seconds:.1f} s against {plain_seconds:.1f} s"
-        yield Row(f"{name}: preconditioned RMSE / best", split.rmse(quick.predict(split.X_test)) / best, "<= 1.01", detail)
+        detail = f"passes to 1%: {passes[1]} against {passes[0]}; fit: {seconds:.1f} against {plain_seconds:.1f} s"
+        yield Row(
+            f"{name}: preconditioned RMSE / best", split.rmse(quick.predict(split.X_test)) / best, "<= 1.01", detail
+        )
     yield Row("fewer passes to within 1%, geometric mean", geometric_mean(savings) if all(savings) else 0, ">= 5")
 
 
@@ -51,7 +62,10 @@ def dense(options: Namespace) -> Iterator[Row]:
         split = load(options.data, name)
         X, y, costs = split.X[:20_000], split.y[:20_000], list[float]()
         KernelCGRegressor("gaussian", lengthscale).fit(X[:6000], y[:6000])
-        for model in KernelCGRegressor("gaussian", lengthscale, standardize=False), KernelRidge(alpha=alpha, kernel="rbf", gamma=0.5 / lengthscale**2):
+        for model in (
+            KernelCGRegressor("gaussian", lengthscale, standardize=False),
+            KernelRidge(alpha=alpha, kernel="rbf", gamma=0.5 / lengthscale**2),
+        ):
             seconds, memory = timed(partial(peak_memory, partial(model.fit, X, y)))
             costs += [seconds, memory, split.rmse(model.predict(split.X_test))]
         yield Row(f"{name}: RMSE / KernelRidge's", costs[2] / costs[5], "<= 1.01", f"{costs[2]:.4f}")
@@ -65,7 +79,9 @@ def defaults(options: Namespace) -> Iterator[Row]:
         split = load(options.data, name)
         seconds, model = timed(partial(KernelCGRegressor().fit, split.X, split.y))
         yield Row(f"{name}: seconds", seconds, f"<= {limit}", f"{model.solver_}, {len(model.dual_coef_):,} points")
-        yield Row(f"{name}: test RMSE", split.rmse(model.predict(split.X_test)), "<= 0.325" if name == "flights" else "")
+        yield Row(
+            f"{name}: test RMSE", split.rmse(model.predict(split.X_test)), "<= 0.325" if name == "flights" else ""
+        )
 
 
 def streaming(options: Namespace) -> Iterator[Row]:
@@ -77,7 +93,12 @@ def streaming(options: Namespace) -> Iterator[Row]:
             np.save(path := Path(folder) / f"{rows}.npy", split.X)
             took, memory = timed(partial(peak_memory, partial(model.fit, np.load(path, mmap_mode="r"), split.y)))
             seconds.append(took)
-            yield Row(f"n = {rows:,}: MB beside the mapping", memory, "<= 2000", f"{took:.1f} s, {model.n_passes_} passes, RMSE {split.rmse(model.predict(split.X_test)):.4f}")
+            yield Row(
+                f"n = {rows:,}: MB beside the mapping",
+                memory,
+                "<= 2000",
+                f"{took:.1f} s, {model.n_passes_} passes, RMSE {split.rmse(model.predict(split.X_test)):.4f}",
+            )
     yield Row("time for ten times the rows", seconds[1] / seconds[0], "<= 12")
 
 

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _say(f"Warning: {message}")  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: _say(f"Warning: {message}")
             options.command(options)
     except (ValueError, OSError, MemoryError, RuntimeError, FloatingPointError) as error:
         named = isinstance(error, OSError) and error.filename
@@ -48,15 +48,25 @@ def _parser() -> argparse.ArgumentParser:
     command(_info)
     run.add_argument("job", type=Path, help="a YAML job file")
     run.add_argument("--output", type=Path, metavar="DIR", help="the folder for results, in place of the job's")
-    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, such as model.kernel=gaussian")
-    run.add_argument("--dry-run", action="store_true", help="show the columns, the plan and its cost, and write nothing")
+    run.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, such as model.kernel=gaussian"
+    )
+    run.add_argument(
+        "--dry-run", action="store_true", help="show the columns, the plan and its cost, and write nothing"
+    )
     run.add_argument("--overwrite", action="store_true", help="replace results in the output folder")
     predict.add_argument("model", type=Path, help="a model.npz")
     predict.add_argument("data", type=Path, help="a table with the model's columns")
     predict.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the CSV file to write")
     predict.add_argument("--id", metavar="COL", help="a column to copy into the output, in place of the job's")
     predict.add_argument(
-        "--coverage", "--intervals", type=float, nargs="?", const=0.9, metavar="P", help="add intervals of this coverage (0.9 if none is given)"
+        "--coverage",
+        "--intervals",
+        type=float,
+        nargs="?",
+        const=0.9,
+        metavar="P",
+        help="add intervals of this coverage (0.9 if none is given)",
     )
     init.add_argument("data", type=Path, help="a table")
     init.add_argument("--target", action="append", required=True, metavar="COL", help="a column to predict")

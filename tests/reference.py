@@ -41,7 +41,9 @@ def paper_iterate(K, y, steps, euclidean=False):
         for _ in range(steps + 1):
             powers.append(Kn * powers[-1])
         shift = 0 if euclidean else 1
-        normal = mpmath.matrix([[mpmath.fdot(powers[i + 1], powers[j + 1 + shift]) for j in range(steps)] for i in range(steps)])
+        normal = mpmath.matrix(
+            [[mpmath.fdot(powers[i + 1], powers[j + 1 + shift]) for j in range(steps)] for i in range(steps)]
+        )
         c = mpmath.lu_solve(normal, mpmath.matrix([mpmath.fdot(powers[i + 1], powers[shift]) for i in range(steps)]))
         alpha = sum((c[i] * powers[i] for i in range(1, steps)), c[0] * y)
         r = y - Kn * alpha

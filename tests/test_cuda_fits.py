@@ -26,13 +26,21 @@ def test_fixed_steps_agree_with_the_cpu(cupy, backend):
 
 @pytest.mark.parametrize(
     "options",
-    [{"kernel": "auto"}, {"solver": "preconditioned", "cv": 2}, {"solver": "projected"}, {"method": "ridge", "lengthscale": 2}, {"method": "pls", "lengthscale": 2}],
+    [
+        {"kernel": "auto"},
+        {"solver": "preconditioned", "cv": 2},
+        {"solver": "projected"},
+        {"method": "ridge", "lengthscale": 2},
+        {"method": "pls", "lengthscale": 2},
+    ],
     ids=str,
 )
 def test_every_solver_runs_on_device_arrays(cupy, options):
     X, y, Xt, truth = problem(500)
     backend = "auto" if hasattr(cupy, "__version__") else "cupy"  # the interpreter is too slow for hundreds of passes
-    model = KernelCGRegressor(backend=backend, **options).fit(cupy.asarray(X), cupy.asarray(y), cupy.asarray(1 + X[:, 0] ** 2 / 9))
+    model = KernelCGRegressor(backend=backend, **options).fit(
+        cupy.asarray(X), cupy.asarray(y), cupy.asarray(1 + X[:, 0] ** 2 / 9)
+    )
     lower, upper = model.predict_interval(cupy.asarray(Xt))
     assert isinstance(lower, cupy.ndarray)
     assert rmse((lower + upper).get() / 2, truth) < 0.2
@@ -55,7 +63,9 @@ def test_a_step_makes_one_small_transfer(stand_in, solver):
     logs = []
     for steps in (1, 3, 9):  # the first fit also probes the device
         arrays.transfers.clear()
-        KernelCGRegressor(backend="cupy", solver=solver, stopping=steps, lengthscale=1, dtype="float32", cv="auto").fit(stand_in.asarray(X), stand_in.asarray(y))
+        KernelCGRegressor(backend="cupy", solver=solver, stopping=steps, lengthscale=1, dtype="float32", cv="auto").fit(
+            stand_in.asarray(X), stand_in.asarray(y)
+        )
         logs.append(list(arrays.transfers))
     assert len(logs[2]) - len(logs[1]) == 6
     assert logs[2].count(3 * 11) == 10  # three numbers for each of the real run and its ten twins
@@ -65,8 +75,12 @@ def test_a_model_fitted_on_a_device_predicts_without_one(cupy, tmp_path):
     X, y, Xt, _ = problem(150)
     model = KernelCGRegressor(backend="keops", stopping=3, lengthscale=2).fit(cupy.asarray(X), cupy.asarray(y))
     (tmp_path / "state").write_bytes(pickle.dumps((model, Xt[:20], model.predict(Xt[:20]))))
-    script = "import pickle, sys; m, X, p = pickle.load(open(sys.argv[1], 'rb')); assert abs(m.predict(X) - p).max() < 1e-4"
-    subprocess.run([sys.executable, "-c", script, tmp_path / "state"], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    script = (
+        "import pickle, sys; m, X, p = pickle.load(open(sys.argv[1], 'rb')); assert abs(m.predict(X) - p).max() < 1e-4"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "state"], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
 
 
 @pytest.mark.gpu

@@ -16,7 +16,9 @@ ENGINES = ["triton", "keops", "cupy"]
 
 def check(cupy, backend, X, Z=None, kernel="gaussian", lengthscale=1.0, columns=1):
     V = np.random.default_rng(1).standard_normal((len(X if Z is None else Z), columns)).astype(X.dtype)
-    K = KernelOperator(cupy.asarray(X), Z if Z is None else cupy.asarray(Z), kernel=kernel, lengthscale=lengthscale, backend=backend)
+    K = KernelOperator(
+        cupy.asarray(X), Z if Z is None else cupy.asarray(Z), kernel=kernel, lengthscale=lengthscale, backend=backend
+    )
     result = K @ cupy.asarray(V)
     assert isinstance(result, cupy.ndarray)
     assert result.dtype == X.dtype
@@ -71,7 +73,10 @@ def test_triton_leaves_float64_to_keops(cupy, random):
 def test_user_and_polynomial_kernels_run_on_every_engine(cupy, random, backend):
     X, V = random.standard_normal((140, 3)).astype("f4"), random.standard_normal((140, 5)).astype("f4")
     r2 = ((X[:, None].astype(float) - X) ** 2).sum(axis=2)
-    for kernel, dense in ((lambda r2, m: 3 * (1 + r2 / 4) ** -0.7, 3 * (1 + r2 / 4) ** -0.7), ("polynomial", (X.astype(float) @ X.T + 1) ** 3)):
+    for kernel, dense in (
+        (lambda r2, m: 3 * (1 + r2 / 4) ** -0.7, 3 * (1 + r2 / 4) ** -0.7),
+        ("polynomial", (X.astype(float) @ X.T + 1) ** 3),
+    ):
         K = KernelOperator(X, kernel=kernel, backend=backend)
         assert relative(K @ V, dense @ V) < 1e-5
         assert K.backend == backend

@@ -29,7 +29,10 @@ def test_the_default_rule_stops_near_the_best_iterate(n, margin):
         X, y, Xt, truth = problem(n, noise=0.3, seed=seed)
         truth = truth + 0.3 * np.random.default_rng(seed + 99).standard_normal(1000)
         model = KernelCGRegressor(lengthscale=2).fit(X, y)
-        errors = [rmse(stage, truth) for stage in KernelCGRegressor(lengthscale=2, stopping=min(n - 5, 90)).fit(X, y).staged_predict(Xt)]
+        errors = [
+            rmse(stage, truth)
+            for stage in KernelCGRegressor(lengthscale=2, stopping=min(n - 5, 90)).fit(X, y).staged_predict(Xt)
+        ]
         ratios.append(rmse(model.predict(Xt), truth) / min(errors))
         assert n == 50 or model.n_passes_ <= 1.5 * (np.argmin(errors) + 1) + 10
     assert np.mean(ratios) < margin
@@ -47,7 +50,9 @@ def test_length_scales_cope_with_useless_columns(random):
     X, y, Xt, truth = problem(1000)
 
     def widened(X):
-        return np.c_[X, np.full(len(X), 0.1), X[:, 0], random.standard_normal((len(X), 3)), random.standard_cauchy(len(X))]
+        return np.c_[
+            X, np.full(len(X), 0.1), X[:, 0], random.standard_normal((len(X), 3)), random.standard_cauchy(len(X))
+        ]
 
     model = KernelCGRegressor().fit(widened(X), y)
     assert model.lengthscale_[5:8].min() > 3 * model.lengthscale_[[0, 4]].min()
@@ -68,7 +73,10 @@ def test_length_scales_see_a_target_too_fast_for_a_uniform_subsample(random):
 def test_the_learned_metric_finds_a_direction_that_is_no_axis(random):
     X = random.standard_normal((3000, 5))
     y = np.sin(2 * X.sum(axis=1))
-    errors = [rmse(KernelCGRegressor(lengthscale=kind).fit(X[1000:], y[1000:]).predict(X[:1000]), y[:1000]) for kind in ("auto", "per_feature")]
+    errors = [
+        rmse(KernelCGRegressor(lengthscale=kind).fit(X[1000:], y[1000:]).predict(X[:1000]), y[:1000])
+        for kind in ("auto", "per_feature")
+    ]
     assert errors[0] < errors[1] / 2
 
 
@@ -81,7 +89,10 @@ def test_length_scales_never_see_the_held_out_rows():
 def test_without_standardising_the_learned_scales_define_the_model():
     X, y, Xt, _ = problem(500)
     model = KernelCGRegressor(standardize=False, dtype="float64").fit(X * [1, 50, 0.1], y)
-    assert relative(model.predict(Xt), gram("matern32", Xt, X * [1, 50, 0.1], model.lengthscale_) @ model.dual_coef_) < 1e-9
+    assert (
+        relative(model.predict(Xt), gram("matern32", Xt, X * [1, 50, 0.1], model.lengthscale_) @ model.dual_coef_)
+        < 1e-9
+    )
 
 
 def test_kernel_auto_follows_the_smoothness_of_the_target(random):
@@ -123,8 +134,12 @@ def test_groups_keep_copies_of_a_row_from_flattering_the_stop():
 def test_held_out_error_is_that_of_models_fitted_without_those_rows():
     X, y, *_ = problem(200)
     exact, cv = {"stopping": 5, "lengthscale": 2, "standardize": False, "dtype": "float64"}, TimeSeriesSplit(3, gap=5)
-    residuals = [y[test] - KernelCGRegressor(**exact).fit(X[train], y[train]).predict(X[test]) for train, test in cv.split(X)]
-    assert KernelCGRegressor(cv=cv, **exact).fit(X, y).validation_rmse_ == pytest.approx(rmse(np.concatenate(residuals), 0))
+    residuals = [
+        y[test] - KernelCGRegressor(**exact).fit(X[train], y[train]).predict(X[test]) for train, test in cv.split(X)
+    ]
+    assert KernelCGRegressor(cv=cv, **exact).fit(X, y).validation_rmse_ == pytest.approx(
+        rmse(np.concatenate(residuals), 0)
+    )
 
 
 def test_the_classifier_takes_any_labels():
@@ -145,7 +160,9 @@ def test_pandas_pipelines_searches_and_pickles():
     with pytest.raises(ValueError, match="same order"):
         model.predict(frame[list("bac")])
     grid = {"kernelcgregressor__stopping": [1, 12]}
-    search = GridSearchCV(make_pipeline(StandardScaler(), KernelCGRegressor(lengthscale=2)), grid, cv=2, n_jobs=2).fit(X, y)
+    search = GridSearchCV(make_pipeline(StandardScaler(), KernelCGRegressor(lengthscale=2)), grid, cv=2, n_jobs=2).fit(
+        X, y
+    )
     assert search.best_params_ == {"kernelcgregressor__stopping": 12}
     assert search.predict(Xt).shape == (1000,)
 

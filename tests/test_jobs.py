@@ -32,14 +32,26 @@ def test_the_example_jobs_run(config, tmp_path):
 
 
 def test_results_agree_with_one_another(folder):
-    assert main(["run", write_job(folder, coverage=0.8), "--set", "model.kernel=gaussian", "--set", "model.max_time=1e3"]) == 0
-    found, predictions, model = metrics(folder), pd.read_csv(folder / "out/predictions.csv"), gpucg.load(folder / "out/model.npz")
+    assert (
+        main(["run", write_job(folder, coverage=0.8), "--set", "model.kernel=gaussian", "--set", "model.max_time=1e3"])
+        == 0
+    )
+    found, predictions, model = (
+        metrics(folder),
+        pd.read_csv(folder / "out/predictions.csv"),
+        gpucg.load(folder / "out/model.npz"),
+    )
     rows = sample_frame().iloc[predictions.row - 1]
     assert (model.kernel, model.max_time, found["n_iter"]) == ("gaussian", 1000, model.n_iter_)
     assert found["test_rmse"] == pytest.approx(np.sqrt(np.mean((rows.price.to_numpy() - predictions.prediction) ** 2)))
     assert found["test_rmse"] < found["baselines"]["mean"]["test_rmse"]
     np.testing.assert_allclose(np.c_[model.predict_interval(rows, 0.8)], predictions[["lower", "upper"]])
-    assert sorted(path.name for path in (folder / "out").glob("[!.]*")) == ["metrics.json", "model.npz", "predictions.csv", "report.html"]
+    assert sorted(path.name for path in (folder / "out").glob("[!.]*")) == [
+        "metrics.json",
+        "model.npz",
+        "predictions.csv",
+        "report.html",
+    ]
 
 
 def test_predict_streams_and_keeps_order_and_ids(folder, monkeypatch):
@@ -47,7 +59,16 @@ def test_predict_streams_and_keeps_order_and_ids(folder, monkeypatch):
     frame = sample_frame(900).assign(key=[f"{i:05}" for i in range(900)])
     frame[["day", "key", "colour", "size"]].rename(columns=str.upper).to_csv(folder / "new.csv", index=False, sep=";")
     monkeypatch.setattr(delimited, "BATCH_BYTES", 4096)
-    command = ["predict", str(folder / "out/model.npz"), str(folder / "new.csv"), "--id", "key", "--intervals", "0.8", "-o"]
+    command = [
+        "predict",
+        str(folder / "out/model.npz"),
+        str(folder / "new.csv"),
+        "--id",
+        "key",
+        "--intervals",
+        "0.8",
+        "-o",
+    ]
     assert main([*command, str(folder / "p.csv")]) == 0
     result = pd.read_csv(folder / "p.csv", dtype={"KEY": str})
     assert result.KEY.tolist() == frame.key.tolist()
@@ -66,12 +87,16 @@ def test_predict_takes_a_model_saved_from_python(folder, random):
     np.savetxt(folder / "X.csv", X, delimiter=",")
     assert main(["predict", str(folder / "m.npz"), str(folder / "X.npy"), "-o", str(folder / "p.csv")]) == 0
     np.testing.assert_allclose(pd.read_csv(folder / "p.csv").iloc[:, 1:], model.predict(X))
-    assert main(["predict", str(folder / "m.npz"), str(folder / "X.csv"), "-o", str(folder / "p.csv")]) == 1  # no header
+    assert (
+        main(["predict", str(folder / "m.npz"), str(folder / "X.csv"), "-o", str(folder / "p.csv")]) == 1
+    )  # no header
 
 
 def test_users_text_stays_text(folder):
     frame = sample_frame().rename(columns={"size": "<script>$\\x$", "price": "<b>$\\oops$"})
-    frame.assign(colour=frame.colour.replace({"red": "=1+1", "grün": "<img src=x>"}), **{"@id": "-2+3"}).to_csv(folder / "train.csv", index=False)
+    frame.assign(colour=frame.colour.replace({"red": "=1+1", "grün": "<img src=x>"}), **{"@id": "-2+3"}).to_csv(
+        folder / "train.csv", index=False
+    )
     for target, task in (("<b>$\\oops$", "regression"), ("colour", "classification")):
         assert main(["run", write_job(folder, {"target": target, "id": "@id"}, task=task), "--overwrite"]) == 0
         report = (folder / "out/report.html").read_text()
@@ -117,12 +142,41 @@ def test_a_bad_job_gets_one_message(folder, capsys, text, message):
 
 
 VALUES = st.recursive(
-    st.sampled_from(["1", "-1", "1e-3", ".nan", "1e999", "null", "true", "auto", "x.npy", "''", "2024-13-01", "2024-01-01", "!!binary a", "*a", "9" * 400]),
-    lambda inner: st.lists(inner, max_size=2).map(lambda v: f"[{', '.join(v)}]") | st.tuples(st.sampled_from(["r", "1", "[a]", "<<"]), inner).map(lambda p: f"{{{p[0]}: {p[1]}}}"),
+    st.sampled_from(
+        [
+            "1",
+            "-1",
+            "1e-3",
+            ".nan",
+            "1e999",
+            "null",
+            "true",
+            "auto",
+            "x.npy",
+            "''",
+            "2024-13-01",
+            "2024-01-01",
+            "!!binary a",
+            "*a",
+            "9" * 400,
+        ]
+    ),
+    lambda inner: (
+        st.lists(inner, max_size=2).map(lambda v: f"[{', '.join(v)}]")
+        | st.tuples(st.sampled_from(["r", "1", "[a]", "<<"]), inner).map(lambda p: f"{{{p[0]}: {p[1]}}}")
+    ),
     max_leaves=3,
 )
 KEYS = [f"{section}.{name}" for section in ("model", "sweep") for name in gpucg.KernelCGRegressor().get_params()]
-KEYS += ["data", "model", "sweep", "task", "output", "coverage", *(f"data.{name}" for name in ("train", "target", "test", "types", "missing", "unlabeled"))]
+KEYS += [
+    "data",
+    "model",
+    "sweep",
+    "task",
+    "output",
+    "coverage",
+    *(f"data.{name}" for name in ("train", "target", "test", "types", "missing", "unlabeled")),
+]
 
 
 @settings(max_examples=400)
@@ -170,7 +224,11 @@ def test_results_are_replaced_only_when_asked(folder, capsys):
 
 @pytest.mark.parametrize(
     ("number", "model"),
-    [(signal.SIGKILL, {"lengthscale": "shared"}), (signal.SIGTERM, {"solver": "preconditioned"}), (signal.SIGINT, {"n_centers": 1200, "stopping": 25})],
+    [
+        (signal.SIGKILL, {"lengthscale": "shared"}),
+        (signal.SIGTERM, {"solver": "preconditioned"}),
+        (signal.SIGINT, {"n_centers": 1200, "stopping": 25}),
+    ],
     ids=["kill", "term", "int"],
 )
 def test_a_killed_job_resumes_to_the_same_predictions(tmp_path, capsys, monkeypatch, number, model):
@@ -192,6 +250,8 @@ def test_a_killed_job_resumes_to_the_same_predictions(tmp_path, capsys, monkeypa
 
 
 def test_help_imports_nothing_heavy():
-    shown = subprocess.run([GPUCG[0], "-X", "importtime", *GPUCG[1:], "--help"], capture_output=True, text=True, check=True)
+    shown = subprocess.run(
+        [GPUCG[0], "-X", "importtime", *GPUCG[1:], "--help"], capture_output=True, text=True, check=True
+    )
     assert "predict" in shown.stdout
     assert "numpy" not in shown.stderr

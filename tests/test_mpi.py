@@ -19,7 +19,9 @@ pytestmark = pytest.mark.skipif(not MPIEXEC, reason="needs the mpich wheel")
 
 
 def launch(ranks, *arguments):
-    return subprocess.run([MPIEXEC, "-n", str(ranks), *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, timeout=200)
+    return subprocess.run(
+        [MPIEXEC, "-n", str(ranks), *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, timeout=200
+    )
 
 
 def test_one_two_and_three_ranks_agree(tmp_path):

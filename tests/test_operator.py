@@ -41,7 +41,13 @@ def test_products_match_dense_on_hard_data(random, backend, kernel, dtype):
         assert relative(K @ V, dense @ V) < TOLERANCE[dtype], name
 
 
-@given(st.integers(1, 700), st.integers(1, 700), st.sampled_from([1, 2, 63, 64, 65, 129]), st.integers(1, 11), st.booleans())
+@given(
+    st.integers(1, 700),
+    st.integers(1, 700),
+    st.sampled_from([1, 2, 63, 64, 65, 129]),
+    st.integers(1, 11),
+    st.booleans(),
+)
 def test_backends_agree_on_any_shape(n, m, d, columns, symmetric):
     random = np.random.default_rng(n)
     X, Z = random.standard_normal((n, d)), None if symmetric else random.standard_normal((m, d))

@@ -45,7 +45,9 @@ def test_stages_are_the_shorter_fits_and_dual_coef_multiplies_k():
 def test_row_order_is_irrelevant_and_the_residual_never_rises(seed, n, method):
     X, y, *_ = problem(n, seed=seed)
     order = np.random.default_rng(seed).permutation(n)
-    first, second = (KernelCGRegressor(stopping=8, method=method, **EXACT).fit(X[rows], y[rows]) for rows in (np.s_[:], order))
+    first, second = (
+        KernelCGRegressor(stopping=8, method=method, **EXACT).fit(X[rows], y[rows]) for rows in (np.s_[:], order)
+    )
     assert relative(second.dual_coef_, first.dual_coef_[order]) < 1e-7
     assert (np.diff(first.history_["residual"]) <= 0).all()
 
@@ -75,7 +77,9 @@ def test_discrepancy_stops_at_the_first_residual_below_the_theorems_threshold(ke
     K = gram(kernel, X, None, 1.5) if kernel == "gaussian" else (X @ X.T / 1.5**2 + 1) ** 3
     M = 0.01 if kernel == "gaussian" else 0.0005
     threshold = 1.6 * M * K.diagonal().max() ** 0.5 * (4 * 1.2 * np.log(6 / 0.3) / 20) ** (3 / 2.4)
-    model = KernelCGRegressor(kernel, stopping=Discrepancy(r=1, s=0.4, D=1.2, M=M, gamma=0.3, tau=1.6), **EXACT).fit(X, y)
+    model = KernelCGRegressor(kernel, stopping=Discrepancy(r=1, s=0.4, D=1.2, M=M, gamma=0.3, tau=1.6), **EXACT).fit(
+        X, y
+    )
     before, after = (np.sqrt((y - f) @ K @ (y - f)) / 400 for f in list(model.staged_predict(X))[-2:])
     assert model.history_["threshold"] == pytest.approx(threshold)
     assert after <= threshold < before
@@ -94,7 +98,14 @@ def test_discrepancy_says_when_it_stops_at_step_zero_and_fills_in_its_constants(
 
 @pytest.mark.parametrize(
     ("constants", "message"),
-    [({"tau": 1.5}, "tau > 3/2"), ({"s": 1.1}, "s ≤ 1"), ({"D": 0.9}, "D ≥ 1"), ({"gamma": 1}, "gamma < 1"), ({"r": 0.3}, "X_unlabeled"), ({"D": 3}, "n ≥ 2414")],
+    [
+        ({"tau": 1.5}, "tau > 3/2"),
+        ({"s": 1.1}, "s ≤ 1"),
+        ({"D": 0.9}, "D ≥ 1"),
+        ({"gamma": 1}, "gamma < 1"),
+        ({"r": 0.3}, "X_unlabeled"),
+        ({"D": 3}, "n ≥ 2414"),
+    ],
 )
 def test_discrepancy_checks_the_theorems_conditions(constants, message):
     with pytest.raises(ValueError, match=message):
@@ -104,7 +115,9 @@ def test_discrepancy_checks_the_theorems_conditions(constants, message):
 def test_unlabelled_rows_pad_the_targets_as_in_theorem_2_3():
     X, y, extra, _ = problem(30)
     model = KernelCGRegressor(stopping=4, **EXACT).fit(X, y, X_unlabeled=extra[:20])
-    dual, residual = paper_iterate(gram("matern32", np.vstack([X, extra[:20]]), None, 1.5), np.r_[y * 50 / 30, np.zeros(20)], 4)
+    dual, residual = paper_iterate(
+        gram("matern32", np.vstack([X, extra[:20]]), None, 1.5), np.r_[y * 50 / 30, np.zeros(20)], 4
+    )
     assert relative(model.dual_coef_, dual) < 1e-9
     assert model.history_["residual"][4] == pytest.approx(residual)
 
@@ -113,7 +126,9 @@ def test_a_rough_target_is_told_how_many_unlabelled_rows_it_needs():
     X, y, extra, _ = problem(900)
     needed = int(np.ceil(900 * (4 * np.log(60) / 30) ** (-2 * 0.5 / 1))) - 900
     with pytest.warns(ConvergenceWarning, match=f"needs {needed} unlabelled rows"):
-        model = KernelCGRegressor(stopping=Discrepancy(r=0.25, s=0.5, D=1, M=0.01), **EXACT).fit(X, y, X_unlabeled=extra[:100])
+        model = KernelCGRegressor(stopping=Discrepancy(r=0.25, s=0.5, D=1, M=0.01), **EXACT).fit(
+            X, y, X_unlabeled=extra[:100]
+        )
     assert model.n_unlabeled_needed_ == needed
 
 
@@ -130,7 +145,9 @@ def test_the_default_rule_drops_unlabelled_rows_that_hurt():
 @pytest.mark.parametrize("alpha", [1e-3, 1.0])
 def test_ridge_matches_kernel_ridge(random, solver, dtype, tolerance, alpha):
     (X, y, Xt, _), weights = problem(500), random.uniform(0, 5, 500)
-    model = KernelCGRegressor("gaussian", 1.5, method="ridge", alpha=alpha, standardize=False, solver=solver, dtype=dtype).fit(X, y, weights)
+    model = KernelCGRegressor(
+        "gaussian", 1.5, method="ridge", alpha=alpha, standardize=False, solver=solver, dtype=dtype
+    ).fit(X, y, weights)
     expected = KernelRidge(alpha=alpha, kernel="rbf", gamma=0.5 / 1.5**2).fit(X, y, weights).predict(Xt)
     assert relative(model.predict(Xt), expected) < tolerance
     assert model.stop_reason_ == "tolerance"
@@ -139,7 +156,10 @@ def test_ridge_matches_kernel_ridge(random, solver, dtype, tolerance, alpha):
 def test_the_ridge_path_picks_a_good_alpha_and_solves_for_it():
     X, y, Xt, truth = problem(600, noise=0.3)
     model = KernelCGRegressor("gaussian", method="ridge", **EXACT).fit(X, y)
-    dense = {a: KernelRidge(alpha=a, kernel="rbf", gamma=0.5 / 1.5**2).fit(X, y).predict(Xt) for a in [model.alpha_, *np.logspace(-4, 1, 11)]}
+    dense = {
+        a: KernelRidge(alpha=a, kernel="rbf", gamma=0.5 / 1.5**2).fit(X, y).predict(Xt)
+        for a in [model.alpha_, *np.logspace(-4, 1, 11)]
+    }
     assert relative(model.predict(Xt), dense[model.alpha_]) < 1e-8
     assert rmse(model.predict(Xt), truth) < 1.1 * min(rmse(values, truth) for values in dense.values())
 

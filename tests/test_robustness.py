@@ -15,7 +15,9 @@ from tests.reference import gram, problem, relative, rmse
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.fixture(params=["plain numba", "plain numpy", "plain cupy", "preconditioned numba", "projected numba", "projected numpy"])
+@pytest.fixture(
+    params=["plain numba", "plain numpy", "plain cupy", "preconditioned numba", "projected numba", "projected numpy"]
+)
 def make(request):
     solver, backend = request.param.split()
     if backend == "cupy":
@@ -103,7 +105,16 @@ def test_layouts_and_types_give_one_model_and_inputs_stay_apart(make, random):
     expected = make(lengthscale=2.0).fit(X, y).predict(X)
     frozen = X.copy()
     frozen.flags.writeable = False
-    for same in (np.asfortranarray(X), X.repeat(2, axis=1)[:, ::2], X[::-1].copy()[::-1], frozen, X.astype(int), X > 0, X.astype(">f4"), X.tolist()):
+    for same in (
+        np.asfortranarray(X),
+        X.repeat(2, axis=1)[:, ::2],
+        X[::-1].copy()[::-1],
+        frozen,
+        X.astype(int),
+        X > 0,
+        X.astype(">f4"),
+        X.tolist(),
+    ):
         np.testing.assert_allclose(make(lengthscale=2).fit(same, y).predict(same), expected, atol=1e-4)
     own_X, own_y = X.copy(), y[:, None].copy()
     model = make(lengthscale=2).fit(own_X, own_y)
@@ -125,7 +136,7 @@ def test_bad_data_is_refused_by_name():
     X, y, *_ = problem(20)
     model = KernelCGRegressor().fit(X, y)
     for call, message in [
-        (lambda: model.fit(np.where(X == X[4, 2], np.nan, X), y), "X contains NaN at row 4, column 2"),
+        (lambda: model.fit(np.where(X[4, 2] == X, np.nan, X), y), "X contains NaN at row 4, column 2"),
         (lambda: model.fit(X, np.where(y == y[9], np.inf, y)), "y contains infinity at row 9"),
         (lambda: model.fit(X, y[1:]), "X has 20 rows, but y has 19"),
         (lambda: model.fit(X, y, -np.ones(20)), "negative at row 0"),

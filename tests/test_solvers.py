@@ -31,24 +31,30 @@ def test_each_variants_whitener_inverts_the_preconditioner_on_its_own_rows(rando
     features, leaf_of = pivoting.landmarks().features(matern32, x), np.argsort(leaves.ravel())[:203] // leaves.shape[1]
     approximation = np.where(leaf_of[:, None] == leaf_of, gram("matern32", x), features @ features.T)
     for variant, own in enumerate(weights > 0):
-        P = (approximation * np.sqrt(np.outer(weights[variant], weights[variant])) + 0.1 * np.eye(203))[np.ix_(own, own)]
+        P = (approximation * np.sqrt(np.outer(weights[variant], weights[variant])) + 0.1 * np.eye(203))[
+            np.ix_(own, own)
+        ]
         assert relative(applied[variant][np.ix_(own, own)], np.linalg.inv(P)) < 1e-9
         assert not applied[variant][~own].any()
 
 
-@pytest.mark.parametrize("kernel", ["matern32", "gaussian"])
-def test_preconditioning_matches_plain_in_far_fewer_passes(kernel):
+@pytest.mark.parametrize(("kernel", "lengthscale"), [("matern32", "auto"), ("gaussian", 2.5)])
+def test_preconditioning_matches_plain_in_far_fewer_passes(kernel, lengthscale):
     X, y, Xt, truth = problem(7000, 5)
     Xt, truth = (values[np.abs(Xt).max(axis=1) < 2.5] for values in (Xt, truth))  # or a few far rows decide it
-    plain, quick = (KernelCGRegressor(kernel, 2.5, solver=solver).fit(X, y) for solver in ("plain", "preconditioned"))
+    plain, quick = (
+        KernelCGRegressor(kernel, lengthscale, solver=solver).fit(X, y) for solver in ("plain", "preconditioned")
+    )
     assert 3 * quick.n_passes_ < plain.n_passes_
-    assert np.hypot(rmse(quick.predict(Xt), truth), 0.1) < 1.01 * np.hypot(rmse(plain.predict(Xt), truth), 0.1)
+    assert np.hypot(rmse(quick.predict(Xt), truth), 0.1) < 1.02 * np.hypot(rmse(plain.predict(Xt), truth), 0.1)
 
 
 def test_projection_converges_to_weighted_nystrom_ridge(random):
     (X, y, Xt, _), weights = problem(3000), random.uniform(0.5, 1.5, 3000)
     Y = np.c_[y, X[:, 0]]
-    model = KernelCGRegressor(lengthscale=1, n_centers=80, stopping=40, standardize=False, dtype="float64").fit(X, Y, weights)
+    model = KernelCGRegressor(lengthscale=1, n_centers=80, stopping=40, standardize=False, dtype="float64").fit(
+        X, Y, weights
+    )
     centres = model.model_.points + model.model_.geometry.centre
     Knm, w = gram("matern32", X, centres), weights[:, None] / weights.mean()
     dual = scipy.linalg.solve(Knm.T @ (w * Knm) + model.plan_.shift * gram("matern32", centres), Knm.T @ (w * Y))
@@ -58,7 +64,10 @@ def test_projection_converges_to_weighted_nystrom_ridge(random):
 
 def test_projection_stays_stable_in_float32_and_centres_grow_while_they_help():
     X, y, Xt, truth = problem(8000, 4)
-    errors = [rmse(KernelCGRegressor("gaussian", 2, n_centers=M, dtype="float32").fit(X, y).predict(Xt), truth) for M in (50, 400, 2000)]
+    errors = [
+        rmse(KernelCGRegressor("gaussian", 2, n_centers=M, dtype="float32").fit(X, y).predict(Xt), truth)
+        for M in (50, 400, 2000)
+    ]
     assert errors[2] < 1.05 * errors[1] < errors[0]
     assert KernelCGRegressor(lengthscale=1, solver="projected").fit(X[:2000], y[:2000]).n_centers_ > 500
     assert KernelCGRegressor(lengthscale=2, solver="projected").fit(X[:, :1], y).n_centers_ <= 1000

@@ -98,7 +98,10 @@ def test_a_flipped_byte_never_changes_predictions(tmp_path_factory, position, bi
 
 
 @settings(max_examples=100)
-@given(st.sampled_from(sorted(json.loads(np.load(FIXTURE)["header"].tobytes()))), st.sampled_from([None, 0, -1, "x", [], [1], {}, {"a": 1}]))
+@given(
+    st.sampled_from(sorted(json.loads(np.load(FIXTURE)["header"].tobytes()))),
+    st.sampled_from([None, 0, -1, "x", [], [1], {}, {"a": 1}]),
+)
 def test_an_edited_header_is_refused_or_harmless(tmp_path_factory, key, value):
     try:
         model = gpucg.load(rewritten(tmp_path_factory.getbasetemp(), {key: value}))

@@ -24,7 +24,9 @@ HEADER, *ROWS = CLEAN.splitlines()
 def load(folder, content, name="train.csv", task="regression", **data):
     if content is not None:
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return load_dataset(Job.model_validate({"data": {"train": folder / name, "target": "price", "test": 0.25} | data, "task": task}))
+    return load_dataset(
+        Job.model_validate({"data": {"train": folder / name, "target": "price", "test": 0.25} | data, "task": task})
+    )
 
 
 def same(first, second):
@@ -54,7 +56,10 @@ SAME = {
     "quotes": FRAME.to_csv(index=False, quoting=1),
     "upper-case header": "\n".join([HEADER.upper(), *ROWS]),
     "unnamed index": FRAME.to_csv(),
-    **{f"missing as {word}": FRAME.to_csv(index=False, na_rep=word) for word in ("NA", "n/a", "NaN", "NULL", "#N/A", "?")},
+    **{
+        f"missing as {word}": FRAME.to_csv(index=False, na_rep=word)
+        for word in ("NA", "n/a", "NaN", "NULL", "#N/A", "?")
+    },
 }
 
 
@@ -68,7 +73,9 @@ def test_formats_equal_the_clean_file(tmp_path):
     for suffix, module in (("gz", gzip), ("bz2", bz2), ("xz", lzma)):
         assert same(load(tmp_path, module.compress(CLEAN.encode()), f"train.csv.{suffix}"), clean)
     FRAME.to_csv(tmp_path / "train.zip", index=False)
-    FRAME.assign(day=pd.to_datetime(FRAME.day), colour=FRAME.colour.astype("category")).to_parquet(tmp_path / "train.parquet")
+    FRAME.assign(day=pd.to_datetime(FRAME.day), colour=FRAME.colour.astype("category")).to_parquet(
+        tmp_path / "train.parquet"
+    )
     assert same(load(tmp_path, None, "train.zip"), clean)
     assert same(load(tmp_path, None, "train.parquet"), clean)
 
@@ -80,7 +87,11 @@ def test_arrays_are_read_and_large_ones_stay_mapped(tmp_path, random, monkeypatc
     np.savez(tmp_path / "both.npz", X=table[:, :3], y=table[:, 3])
     for threshold in (10**9, 0):
         monkeypatch.setattr(dataset_module, "MAPPED_BYTES", threshold)
-        for name, options in (("both.npz", {"target": "y"}), ("all.npy", {"target": -1}), ("all.npy", {"target": "y.npy", "drop": [3]})):
+        for name, options in (
+            ("both.npz", {"target": "y"}),
+            ("all.npy", {"target": -1}),
+            ("all.npy", {"target": "y.npy", "drop": [3]}),
+        ):
             dataset = load(tmp_path, None, name, test=None, **options)
             assert np.array_equal(np.c_[dataset.X, dataset.y], table)
             assert isinstance(dataset.X, np.memmap) == (not threshold and name == "all.npy")
@@ -89,10 +100,22 @@ def test_arrays_are_read_and_large_ones_stay_mapped(tmp_path, random, monkeypatc
 @pytest.mark.parametrize(
     ("content", "message", "remedy"),
     [
-        (FRAME.to_csv(index=False, sep=";", decimal=","), r"column 'price', row 1 \(line 2\): '\d+,\d+'.*data.decimal", {"decimal": ","}),
-        (FRAME.assign(size=FRAME["size"].map("{:,}".format)).to_csv(index=False), "column 'size'.*data.thousands", {"thousands": ","}),
+        (
+            FRAME.to_csv(index=False, sep=";", decimal=","),
+            r"column 'price', row 1 \(line 2\): '\d+,\d+'.*data.decimal",
+            {"decimal": ","},
+        ),
+        (
+            FRAME.assign(size=FRAME["size"].map("{:,}".format)).to_csv(index=False),
+            "column 'size'.*data.thousands",
+            {"thousands": ","},
+        ),
         ("\n".join([HEADER, "mm,,,EUR", *ROWS]), r"row 1 \(line 2\): 'EUR'.*data.skip_rows", {"skip_rows": 1}),
-        (with_cell(6, "size", "unknown"), r"train.csv, column 'size', row 6 \(line 7\): 'unknown'.*data.missing", {"missing": ["unknown"]}),
+        (
+            with_cell(6, "size", "unknown"),
+            r"train.csv, column 'size', row 6 \(line 7\): 'unknown'.*data.missing",
+            {"missing": ["unknown"]},
+        ),
         (CLEAN.encode("cp1252"), "data.encoding", {"encoding": "windows-1252"}),
     ],
     ids=["decimal comma", "thousands", "units", "stray word", "encoding"],
@@ -144,7 +167,14 @@ def test_the_encoding_is_learned_from_the_training_rows_alone(tmp_path):
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(st.integers(0, 400), st.sampled_from([b"", b'"', b",", b"\n", b"\r", b"\xff", b";", b"\0", b"-", b"e999"])), max_size=5))
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(0, 400), st.sampled_from([b"", b'"', b",", b"\n", b"\r", b"\xff", b";", b"\0", b"-", b"e999"])
+        ),
+        max_size=5,
+    )
+)
 def test_damaged_files_load_or_are_refused_clearly(tmp_path_factory, edits):
     content = bytearray("\n".join([HEADER, *ROWS[:12]]).encode())
     for position, text in edits:

@@ -36,7 +36,7 @@ class Product:
         backend: str = "auto",
         precision: str = "auto",
         route: Route | None = None,
-        share: Share = Share(),  # noqa: B008
+        share: Share = Share(),
     ) -> None:
         xp, features = namespace(x), x.shape[1]
         centre = xp.median(x[:: -(-len(x) // 255)].astype(float), axis=0)

@@ -2,7 +2,10 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
+
+import numpy as np
 
 from gpucg.backends.devices import BackendWarning, obstacle
 from gpucg_kernels.formulas import LINEAR, Profile, is_radial
@@ -10,10 +13,10 @@ from gpucg_kernels.problem import Engine, Form, Problem
 from gpucg_kernels.tiles_engine import LinearEngine, TilesEngine
 from gpucg_kernels.tracing import trace
 
-BLAS_FEATURES = 2048
-"""Past this, a panel of points leaves the CPU's cache and BLAS beats the fused kernel."""
 CUBLAS_FEATURES = 100
 """Past this, a point leaves a GPU thread's registers and cuBLAS beats KeOps."""
+TRITON_FIRST = False
+"""To be set once the Triton kernels have passed `python -m bench.gpu` on a device."""
 COMPILED = {"triton": "TritonEngine", "keops": "KeOpsEngine", "numba": "NumbaEngine"}
 
 
@@ -42,26 +45,34 @@ def routes(backend: str, device: bool, profile: Profile, features: int, dtypes: 
     forms: list[Form] = ["dot"]
     if is_radial(profile):
         forms = ["dot", "difference"] if trace(profile).smooth else ["difference"]
-    found = []
+    found, blas_wins = [], features > (CUBLAS_FEATURES if device else _blas_features() if backend == "auto" else 0)
     for dtype in dtypes:
-        ranked = [(name, form) for form in forms for name in _backends(backend, device, features, form, dtype)]
+        ranked = [(name, form) for form in forms for name in _backends(backend, device, blas_wins, form, dtype)]
         # Plain tiles are far slower than a fused kernel in either form, unless BLAS has most of the work.
-        blas_wins = features > (CUBLAS_FEATURES if device else BLAS_FEATURES)
         ranked.sort(key=lambda pair: pair[0] not in COMPILED and not (blas_wins and pair[1] == "dot"))
         found += [Route(name, dtype, form) for name, form in ranked]
     return found
 
 
-def _backends(backend: str, device: bool, features: int, form: Form, dtype: str) -> list[str]:
+@cache
+def _blas_features() -> int:
+    """The d past which BLAS beats the fused CPU kernel, which holds a larger tile where registers are wider."""
+    if obstacle("numba"):
+        return 700
+    lanes, _ = import_module("gpucg_kernels.numba_kernel").register_shape(np.dtype("float32"))
+    return 6000 if lanes >= 16 else 700
+
+
+def _backends(backend: str, device: bool, blas_wins: bool, form: Form, dtype: str) -> list[str]:
     if backend == "triton" and dtype == "float64":  # tensor cores cannot give it
         backend = "auto"
     if backend != "auto":
         return [backend]
     if device:
-        names = ["cupy", "keops"] if features > CUBLAS_FEATURES else ["keops", "cupy"]
-        names = ["triton", *names] if dtype == "float32" else names
+        names = ["cupy", "keops"] if blas_wins else ["keops", "cupy"]
+        names = ["triton", *names] if TRITON_FIRST and dtype == "float32" else names
     else:
-        names = ["numpy"] if features > BLAS_FEATURES and form == "dot" else ["numba", "numpy"]
+        names = ["numpy"] if blas_wins and form == "dot" else ["numba", "numpy"]
     usable = [name for name in names if not obstacle(name)]
     if usable != names and len(usable) == 1:
         message = f"{names[0]} cannot run, so gpucg uses the much slower {usable[0]}. {obstacle(names[0])}."

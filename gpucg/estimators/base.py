@@ -47,8 +47,7 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
                 task = self._task(X, y, sample_weight, X_unlabeled, groups)
                 self._adopt(*summarise(task, Fit(task).run()))
         except BaseException:  # a failed fit leaves the earlier model whole
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
         return self
 
@@ -60,12 +59,16 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         X, y = self._features(X, reset=True), self._encode(unwrap(y))
         self._flat = y.ndim == 1
-        weight = None if sample_weight is None else to_host(numbers(sample_weight, "sample_weight", (0, 1))).astype(float)
+        weight = (
+            None if sample_weight is None else to_host(numbers(sample_weight, "sample_weight", (0, 1))).astype(float)
+        )
         weight = np.full(len(X), weight) if weight is not None and not weight.ndim else weight
         groups = None if groups is None else to_host(unwrap(groups))
         for name, values in (("y", y), ("sample_weight", weight), ("groups", groups)):
             if values is not None and len(values) != len(X):
-                raise ValueError(f"Found inconsistent numbers of samples: X has {len(X)} rows, but {name} has {len(values)}")
+                raise ValueError(
+                    f"Found inconsistent numbers of samples: X has {len(X)} rows, but {name} has {len(values)}"
+                )
         if weight is not None:
             require_finite(weight, "sample_weight")
             if weight.min() < 0:
@@ -87,7 +90,11 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
             setattr(self, f"{name}_", value)
         self.dual_coef_, self.intercept_ = self._shaped(model.coefficients.T), self._shaped(model.offset)[()]
         scales, plan = model.geometry.lengthscale, facts["plan"]
-        self.lengthscale_ = float(scales[0]) if scales.size and np.ndim(self.lengthscale) == 0 and not isinstance(self.lengthscale, str) else scales
+        self.lengthscale_ = (
+            float(scales[0])
+            if scales.size and np.ndim(self.lengthscale) == 0 and not isinstance(self.lengthscale, str)
+            else scales
+        )
         self.solver_, self.backend_, self.dtype_ = plan.solver, plan.backend, plan.dtype
         if plan.n_centers:
             self.n_centers_ = len(model.points)
@@ -98,10 +105,17 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
         given = X = unwrap(X)
         if on_device(X):
             X = numbers(X, "X", (2,))
-        elif not (isinstance(X, np.ndarray) and type(X) is not np.matrix and X.ndim == 2 and X.size and X.dtype.kind in "fiub"):
+        elif not (
+            isinstance(X, np.ndarray) and type(X) is not np.matrix and X.ndim == 2 and X.size and X.dtype.kind in "fiub"
+        ):
             X = check_array(X, ensure_all_finite=False, estimator=self, input_name="X")
         if reset or given is not X or hasattr(self, "feature_names_in_") or X.shape[1] != self.n_features_in_:
-            validate_data(self, given if hasattr(given, "columns") else np.broadcast_to(0, X.shape), reset=reset, skip_check_array=True)
+            validate_data(
+                self,
+                given if hasattr(given, "columns") else np.broadcast_to(0, X.shape),
+                reset=reset,
+                skip_check_array=True,
+            )
         return X
 
     def _values(self, X: Any) -> Array:

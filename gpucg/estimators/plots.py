@@ -13,8 +13,13 @@ def plot_convergence(model: Any, ax: Any = None, *, target: int = 0) -> Any:
         from matplotlib import pyplot
 
         ax = pyplot.subplots(layout="constrained")[1]
-    residual, error = (np.reshape(model.history_[key], (len(model.history_[key]), -1))[:, target] for key in ("residual", "validation_rmse"))
-    threshold, step, reason = (np.ravel(value)[target] for value in (model.history_["threshold"], model.n_iter_, model.stop_reason_))
+    residual, error = (
+        np.reshape(model.history_[key], (len(model.history_[key]), -1))[:, target]
+        for key in ("residual", "validation_rmse")
+    )
+    threshold, step, reason = (
+        np.ravel(value)[target] for value in (model.history_["threshold"], model.n_iter_, model.stop_reason_)
+    )
     lines = ax.plot(np.where(residual > 0, residual, np.nan), color="C0", label="discrepancy")
     if threshold > 0:
         lines.append(ax.axhline(threshold, color="C0", linestyle="--", label="threshold"))

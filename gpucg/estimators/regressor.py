@@ -41,7 +41,9 @@ class KernelCGRegressor(RegressorMixin, KernelCG):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², for arrays on any device."""
-        y, predicted, weight = (None if a is None else like(numbers(a, "y", (1, 2)), None) for a in (y, self._values(X), sample_weight))
+        y, predicted, weight = (
+            None if a is None else like(numbers(a, "y", (1, 2)), None) for a in (y, self._values(X), sample_weight)
+        )
         return float(r2_score(y, predicted, sample_weight=weight))
 
     def _encode(self, y: Any) -> Array:

@@ -37,7 +37,11 @@ KERNEL_PROBES = np.array([0.0, 0.01, 0.3, 1.0, 4.0, 30.0])
 
 def save(estimator: KernelCG, path: str | os.PathLike[str]) -> None:
     model, facts = estimator.model_, dict(estimator._facts)
-    arrays = {name: value for name, value in (vars(model) | vars(model.geometry)).items() if name in SHAPES and value is not None}
+    arrays = {
+        name: value
+        for name, value in (vars(model) | vars(model.geometry)).items()
+        if name in SHAPES and value is not None
+    }
     arrays |= {f"history_{name}": values for name, values in facts.pop("history").items()}
     header = {
         "format": FORMAT,
@@ -88,7 +92,7 @@ def load(path: str | os.PathLike[str], *, kernel: Profile | None = None) -> Any:
 
 def _obstacle(header: dict[str, Any], kernel: Profile | None) -> str | None:
     if header["version"] > VERSION:
-        return f"has format version {header['version']}, which is newer than version {VERSION} of this gpucg. Upgrade gpucg."
+        return f"has format version {header['version']}, which is newer than this gpucg reads. Upgrade gpucg."
     if "kernel_values" not in header:
         return None
     if kernel is None:
@@ -104,7 +108,9 @@ def _build(header: dict[str, Any], arrays: dict[str, Array], kernel: Profile | N
     for name, kind in (("stopping", Discrepancy), ("solver", Plan)):
         if isinstance(parameters[name], dict):
             parameters[name] = kind(**parameters[name])
-    estimator = ESTIMATORS[header["estimator"]](**{name: check_value(name, value) for name, value in parameters.items()})
+    estimator = ESTIMATORS[header["estimator"]](
+        **{name: check_value(name, value) for name, value in parameters.items()}
+    )
     precomputed, classes = facts["kernel"] == "precomputed", arrays.pop("classes", None)
     sizes = _checked_sizes(arrays, {"m": header["features"], "d": 0} if precomputed else {"d": header["features"]})
     facts["plan"] = Plan(**facts["plan"])
@@ -136,14 +142,19 @@ def _build(header: dict[str, Any], arrays: dict[str, Array], kernel: Profile | N
 def _checked_sizes(arrays: dict[str, Array], sizes: dict[str, int]) -> dict[str, int]:
     for name, array in arrays.items():
         letters = SHAPES.get(name, "")
-        shaped = array.ndim == len(letters) and all(sizes.setdefault(*pair) == pair[1] for pair in zip(letters, array.shape, strict=True))
+        shaped = array.ndim == len(letters) and all(
+            sizes.setdefault(*pair) == pair[1] for pair in zip(letters, array.shape, strict=True)
+        )
         if not (letters and shaped and array.dtype.kind == "f"):
             raise ValueError(f"its array {name!r} has an unexpected name, shape or type")
         if not name.startswith("history") and not np.isfinite(array).all():
             raise ValueError(f"its array {name!r} is not finite")
     if not (arrays["scale"] > 0).all() or not (arrays["lengthscale"] > 0).all():
         raise ValueError("its scales are not positive")
-    if len({name in arrays for name in ("knots", "slopes", "mixing")}) > 1 or sizes.get("k", 1) != sizes.get("j", 0) + 1:
+    if (
+        len({name in arrays for name in ("knots", "slopes", "mixing")}) > 1
+        or sizes.get("k", 1) != sizes.get("j", 0) + 1
+    ):
         raise ValueError("its warp is incomplete")
     return sizes
 
@@ -151,7 +162,9 @@ def _checked_sizes(arrays: dict[str, Array], sizes: dict[str, int]) -> dict[str,
 def _unstorable(estimator: KernelCG) -> dict[str, Any]:
     """Objects that only matter for fitting again are left out."""
     simple = (int, np.integer, str)
-    return {"comm": None} | {name: None for name in ("cv", "random_state") if not isinstance(getattr(estimator, name), simple)}
+    return {"comm": None} | {
+        name: None for name in ("cv", "random_state") if not isinstance(getattr(estimator, name), simple)
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -15,10 +15,12 @@ from gpucg.krylov.solve import HeldOut, Solution, Watch, solve
 from gpucg.krylov.stopping import StopReason
 from gpucg.operators.full import FullSystem, StoredKernel
 from gpucg.operators.projected import ProjectedSystem, Stream
+from gpucg.operators.runs import Runs
 from gpucg.operators.system import System
 from gpucg.operators.whitener import Whitener, split_into_leaves
 from gpucg_kernels.arrays import Array, move
 
+BRACKET = (0.5, 3.0)
 RESIDUAL_SHARE = 0.3
 """How much of the diagonal that the landmarks leave goes into the preconditioner's μ, beside the ridge."""
 
@@ -28,6 +30,7 @@ class Outcome:
     plan: Plan
     solution: Solution
     points: Array
+    targets: int
 
     @property
     def errors(self) -> Array:
@@ -35,37 +38,47 @@ class Outcome:
         pairs = zip(self.solution.histories, self.solution.choices, strict=True)
         return np.array([history.error[choice.twin_step, choice.shift] for history, choice in pairs])
 
+    @property
+    def kept(self) -> Array:
+        """For each target, the problem that does best on the held-out rows."""
+        return self.errors.reshape(-1, self.targets).argmin(axis=0) * self.targets + np.arange(self.targets)
+
 
 def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
-    runs = task.runs
+    runs = replace(task.runs, padded=(False,) * len(BRACKET)) if plan.bracket else task.runs
     task.display.say(f"Plan: {plan}")
-    system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres)
+    system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres, runs)
     task.display.begin(PASSES[plan.solver], 2.0 * runs.rows * len(points) if plan.n_centers else float(runs.rows) ** 2)
     if task.journal:
         system = Journalled(system, task.journal)
     held = HeldOut(runs.held_targets, runs.held_weights)
+    rules, watch = stop.rules(plan, runs.shape[1]), _watch(task, plan, stop.most_steps)
     try:
-        solution = solve(system, stop.method(plan), stop.rules(plan), stop.scales, held, _watch(task, plan, stop.most_steps))
+        solution = solve(system, stop.method(plan), rules, stop.scales(runs), held, watch)
     finally:
         task.display.end()
     if task.latest_product and not plan.n_centers:  # the engine may have given way to another
         plan = replace(plan, **vars(task.latest_product.route))
-    return Outcome(plan, solution, points)
+    return Outcome(plan, solution, points, runs.y.shape[1])
 
 
-def _full(task: Task, plan: Plan, centres: Centres) -> tuple[System, Array]:
-    runs, team = task.runs, task.team
+def _full(task: Task, plan: Plan, centres: Centres, runs: Runs) -> tuple[System, Array]:
+    team = task.team
     if task.profile is None:
         matrix = move(task.data.X, task.xp).astype(plan.dtype, copy=False)
         return FullSystem(StoredKernel(matrix, team), plan.dtype, runs, team), np.empty((runs.rows, 0))
-    whitener = None
+    whitener = shift = None
     if plan.rank:
-        landmarks, leaves = team.decide(lambda: (centres.uniform(plan.rank), split_into_leaves(task.points, plan.leaf)))
+        jitter = min(max(plan.shift / 1000, 1e-10), 1e-4)  # what lies far below the ridge is not worth a pivot
+        landmarks, leaves = team.decide(
+            lambda: (centres.uniform(plan.rank, jitter), split_into_leaves(task.points, plan.leaf))
+        )
         roots = task.xp.sqrt(runs.weights(slice(None))[:, 0])
         mu = max(plan.shift + RESIDUAL_SHARE * landmarks.residual, 1e-9)
         whitener = Whitener(task.profile, task.points, roots, leaves, landmarks, mu, plan.dtype, team)
+        shift = task.xp.asarray(np.repeat(BRACKET if plan.bracket else 1, runs.y.shape[1])[:, None] * plan.shift)
     product = partial(task.full_product(plan.dtype, plan.route), progress=task.display.within)
-    return FullSystem(product, plan.dtype, runs, team, whitener, plan.shift), task.points
+    return FullSystem(product, plan.dtype, runs, team, whitener, shift), task.points
 
 
 def _projected(task: Task, plan: Plan, centres: Centres) -> tuple[System, Array]:

@@ -20,10 +20,10 @@ class Centres:
     def __init__(self, task: Task) -> None:
         self.task = task
 
-    def uniform(self, rank: int) -> Landmarks:
+    def uniform(self, rank: int, jitter: float = 1e-8) -> Landmarks:
         """Pivots among a uniform pool."""
         assert self.task.profile is not None
-        pivoting = PivotedCholesky(self.task.profile, self.task.sample.x[: 4 * rank + 256], 1e-8, self.task.seed)
+        pivoting = PivotedCholesky(self.task.profile, self.task.sample.x[: 3 * rank + 256], jitter, self.task.seed)
         with threaded_blas():
             pivoting.extend(rank)
             return pivoting.landmarks()
@@ -62,14 +62,20 @@ class Centres:
         task, team, profile = self.task, self.task.team, self.task.profile
         assert profile is not None
         wanted = task.settings.n_centers
-        rows = np.sort(task.data.draw(task.seed, max(min(SCAN_ROWS, task.limit // 400), 8 * wanted if isinstance(wanted, int) else 0)))
+        rows = np.sort(
+            task.data.draw(
+                task.seed, max(min(SCAN_ROWS, task.limit // 400), 8 * wanted if isinstance(wanted, int) else 0)
+            )
+        )
         landmarks = team.decide(lambda: self.uniform(SCAN_RANK))
         step, unexplained = 2**17 if task.size.device else 2**11, np.zeros(len(rows))
 
         def scan(start: int) -> None:
             x = task.geometry(task.data.take(rows[start : start + step], task.xp).x)
             features = landmarks.features(profile, x)
-            unexplained[start : start + step] = to_host(diagonal(profile, x) - task.xp.einsum("ij,ij->i", features, features))
+            unexplained[start : start + step] = to_host(
+                diagonal(profile, x) - task.xp.einsum("ij,ij->i", features, features)
+            )
 
         list(in_order(scan, team.mine(range(0, len(rows), step)), not task.size.device))
         # A low power finds the outliers, yet keeps the weights even enough to estimate ΦᵀWΦ.

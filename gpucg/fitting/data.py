@@ -40,7 +40,9 @@ class Data:
         """Random rows of non-zero weight: all of them, up to `limit`."""
         usable = np.flatnonzero(self.weight) if self.weight is not None else None
         count = len(self.X) if usable is None else len(usable)
-        return np.random.default_rng((seed, 1)).choice(count if usable is None else usable, min(limit, count), replace=False)
+        return np.random.default_rng((seed, 1)).choice(
+            count if usable is None else usable, min(limit, count), replace=False
+        )
 
     def take(self, rows: Array, xp: ModuleType) -> Sample:
         weight = np.ones(len(rows)) if self.weight is None else self.weight[rows]

@@ -119,7 +119,9 @@ class Descent:
             for name, move, typical in zip(list(RATES)[:freedom], moves, squares, strict=False):
                 # Sharing part of the normaliser keeps a parameter that hardly matters from wandering.
                 typical = typical + (0.1 if name == "features" else 1.0) * typical.mean() * (len(typical) > 1)
-                values[name] = values[name] - RATES[name] * (move / (np.sqrt(typical) + 1e-9)).reshape(values[name].shape)
+                values[name] = values[name] - RATES[name] * (move / (np.sqrt(typical) + 1e-9)).reshape(
+                    values[name].shape
+                )
             values["ridge"] = values["ridge"].clip(np.log(self.least_ridge(usual_freedom)), np.log(100))
             widen = 1.15 if usual_freedom < LEAST_FREEDOM else 1 / 1.15 if usual_freedom > 2 * LEAST_FREEDOM else 1
             guess = replace(guess, values=values, spread=max(1, min(guess.spread * widen, len(sample) / self.size + 1)))
@@ -129,6 +131,8 @@ class Descent:
         """Longer scales with a smaller ridge give almost the same model, but one that float32 cannot hold."""
         return float(25 * float32_blur(min(self.rows, 10**6), freedom))
 
-    def _gradient(self, profile: Profile, sample: Sample, guess: Guess, near: Neighbours, step: int, part: int) -> Array:
+    def _gradient(
+        self, profile: Profile, sample: Sample, guess: Guess, near: Neighbours, step: int, part: int
+    ) -> Array:
         count = 8 if on_device(sample.x) and len(sample) > 8 * self.size else 1
         return guess.gradient(profile, sample[near.blocks((self.seed, step, part), count, self.size, guess.spread)])

@@ -79,7 +79,9 @@ def effective_dimension(
         return estimate_dimension(points, profile, lambdas, backend, random_state)
 
 
-def estimate_dimension(points: Array, profile: Profile, lambdas: Array | None, backend: str, seed: int) -> EffectiveDimension:
+def estimate_dimension(
+    points: Array, profile: Profile, lambdas: Array | None, backend: str, seed: int
+) -> EffectiveDimension:
     """The exact N of a low-rank approximation, plus random probes of what that leaves out."""
     xp, random = namespace(points), np.random.default_rng(seed)
     kappa = float(diagonal(profile, points).max()) or 1.0

@@ -14,7 +14,7 @@ from gpucg.fitting.rules import Stop
 from gpucg.fitting.settings import precision
 from gpucg.fitting.task import Task
 from gpucg.krylov.stopping import StopReason, last_gain
-from gpucg_kernels.arrays import to_host
+from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.dense import exact_block
 
 WORTH_MORE_CENTRES = 0.99
@@ -61,32 +61,35 @@ class Fit:
         return best
 
     def _sharpen(self, best: Outcome) -> Outcome:
-        plan = self._decide(lambda: self.planner.in_float64(best.plan) if self._rounding_shows(best) else None)
+        plan = self._decide(lambda: self.planner.in_float64(best.plan, self._harm_of_rounding(best)))
         if not plan:
             return best
         again = self._attempt(plan)
         cut_short = any(c.reason in (StopReason.MAX_TIME, StopReason.MAX_MEMORY) for c in again.solution.choices)
         return best if cut_short and _ratio(again, best) >= 1 else again
 
-    def _rounding_shows(self, outcome: Outcome) -> bool:
-        """Whether float32 ended the recursion while it was still gaining, or blurs the predictions."""
+    def _harm_of_rounding(self, outcome: Outcome) -> float:
+        """The fraction that float32 adds to the squared error, or infinity if it ended a recursion that was gaining."""
         task, solution = self.task, outcome.solution
-        for choice, history in zip(solution.choices, solution.histories, strict=True):
-            alive = history.fresh[:, :, choice.shift].all(axis=1)
-            if not alive[-1] and history.residual[0].any():
-                wanted_more = 1.25 * last_gain(history) + 3 >= alive.sum() and last_gain(history) > 0
-                if wanted_more if task.settings.stopping == "auto" and task.runs.folds else choice.reason == StopReason.BREAKDOWN:
-                    return True
+        validated = task.settings.stopping == "auto" and task.runs.folds
+        for choice, history in ((solution.choices[p], solution.histories[p]) for p in outcome.kept):
+            alive, gained = history.fresh[:, :, choice.shift].all(axis=1), last_gain(history)
+            wanted_more = 0 < gained >= (alive.sum() - 3) / 1.25 if validated else choice.reason == StopReason.BREAKDOWN
+            if not alive[-1] and history.residual[0].any() and wanted_more:
+                return np.inf
         if task.profile is None:
-            return False
-        rows, coefficients = task.sample.x[:32], task.xp.asarray(solution.coefficients)
+            return 0.0
+        rows, coefficients = task.sample.x[:32], task.xp.asarray(solution.coefficients[outcome.kept])
         rounded = task.product(rows, outcome.points, "auto")(coefficients)
-        exact = sum(
-            coefficients[:, start : start + 2**16] @ exact_block(task.profile, rows, outcome.points[start : start + 2**16]).T
+        exact: Array = sum(
+            coefficients[:, start : start + 2**16]
+            @ exact_block(task.profile, rows, outcome.points[start : start + 2**16]).T
             for start in range(0, len(outcome.points), 2**16)
         )
         blur, signal = (to_host((values**2).mean(axis=1)) for values in (rounded - exact, exact))
-        return bool((blur > (0.01 * outcome.errors if task.runs.folds else 1e-8 * signal)).any())
+        # With no held-out error to compare with, the model should be exact to about four digits.
+        error = outcome.errors[outcome.kept] if validated else 2e-6 * signal
+        return float((blur / np.maximum(error, 1e-300)).max())
 
     def _attempt(self, plan: Plan) -> Outcome:
         outcome = attempt(self.task, plan, self.centres, self.stop)
@@ -99,4 +102,4 @@ class Fit:
 
 
 def _ratio(new: Outcome, old: Outcome) -> float:
-    return float(np.mean((new.errors + 1e-300) / (old.errors + 1e-300)))
+    return float(np.mean((new.errors[new.kept] + 1e-300) / (old.errors[old.kept] + 1e-300)))

@@ -32,7 +32,9 @@ def draw_folds(cv: Any, y: Array, groups: Array | None, weight: Array | None, se
         splitter = GroupKFold(cv or min(10, distinct), shuffle=True, random_state=seed)
     else:
         splitter = KFold(int(cv)) if isinstance(cv, (int, np.integer)) else check_cv(cv)
-    splits: Iterable[tuple[Array, Array]] = splitter.split(np.empty((rows, 0)), to_host(y).argmax(axis=1) if y.shape[1] > 1 else to_host(y)[:, 0], groups)
+    splits: Iterable[tuple[Array, Array]] = splitter.split(
+        np.empty((rows, 0)), to_host(y).argmax(axis=1) if y.shape[1] > 1 else to_host(y)[:, 0], groups
+    )
     folds = []
     for train, test in splits:
         folds.append(_checked_fold(train, test, rows, weight))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.threads import in_order
 
 GROSS = 10
 """A value is a gross outlier when it lies this many times the width of the others' range beyond that range."""
@@ -59,12 +60,23 @@ class Geometry:
     def __call__(self, x: Array) -> Array:
         """Float64 points, beside `x`."""
         xp = namespace(x)
-        points = xp.empty(x.shape)
-        step = max(1, (2**23 if on_device(x) else 2**14) // x.shape[1])
-        for start in range(0, len(x), step):
+        points, step = xp.empty(x.shape), max(1, (2**24 if on_device(x) else 2**15) // x.shape[1])
+
+        def fill(start: int) -> None:
             part = (x[start : start + step] - xp.asarray(self.centre)) / xp.asarray(self.scale)
-            if self.knots is not None:
-                part = xp.einsum("ikf,kf->if", ramps(part, self.knots), xp.asarray(self.slopes))
-            part /= xp.asarray(self.lengthscale)
+            part = (part if self.knots is None else self._warp(part)) / xp.asarray(self.lengthscale)
             points[start : start + step] = part if self.mixing is None else part @ xp.asarray(self.mixing)
+
+        list(in_order(fill, range(0, len(x), step), not on_device(x) and len(x) > step))
         return points
+
+    def _warp(self, x: Array) -> Array:
+        """The sum of `ramps` times the slopes, as one bend at each inner knot."""
+        assert self.knots is not None and self.slopes is not None
+        xp, bends = namespace(x), np.diff(self.slopes, axis=0)
+        start = self.knots[0] * self.slopes[0] + (bends * self.knots[1:-1]).sum(axis=0)
+        x = xp.ascontiguousarray(x.T)  # NumPy is quick only along a long last axis
+        warped = x * xp.asarray(self.slopes[0, :, None]) - xp.asarray(start[:, None])
+        for knot, bend in zip(xp.asarray(self.knots[1:-1, :, None]), xp.asarray(bends[:, :, None]), strict=True):
+            warped += bend * xp.maximum(x, knot)
+        return warped.T

@@ -105,7 +105,9 @@ def _best_family(
     return families[winner], guess
 
 
-def _best_factor(profile: Profile, sample: Sample, guess: Guess, factors: Array | None, descent: Descent) -> tuple[float, Guess]:
+def _best_factor(
+    profile: Profile, sample: Sample, guess: Guess, factors: Array | None, descent: Descent
+) -> tuple[float, Guess]:
     """Try factors on all length scales. Starting the descent too long would make a fast target look like noise."""
     points, size = guess.geometry()(sample.x), min(descent.size, 128 if factors is None else 192)
     count = min(-(-len(sample) // (3 * size)), 6)

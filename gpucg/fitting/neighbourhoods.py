@@ -106,7 +106,9 @@ class LeaveOneOut:
         pull = self.inverse @ (self.blocks.weight[:, :, None] * self.residuals / self.precision)
         push = self.inverse * xp.sqrt(self.squares[:, :, None] / self.precision).swapaxes(1, 2)
         by_entry = push @ push.swapaxes(1, 2)
-        by_entry -= xp.concatenate([pull, self.dual], axis=2) @ xp.concatenate([self.dual, pull], axis=2).swapaxes(1, 2) / 2
+        by_entry -= (
+            xp.concatenate([pull, self.dual], axis=2) @ xp.concatenate([self.dual, pull], axis=2).swapaxes(1, 2) / 2
+        )
         by_ridge = (xp.diagonal(by_entry, axis1=1, axis2=2) * self.ridges).sum()
         step = self.r2 * 1e-4 + 1e-9  # a difference quotient serves every profile, the user's too
         by_entry *= (self.profile(self.r2 + step, xp) - self.gram) / step
@@ -132,6 +134,8 @@ def estimate_ridge(profile: Profile, sample: Sample, rows: int, precision: str, 
         spread *= 8
     blurred = curve._replace(error=curve.error * (1 + (float32_blur(rows, curve.freedom) / RIDGES) ** 2))
     single, double = best_ridge(blurred, float32_blur(rows)), best_ridge(curve, 1e-5 * float32_blur(rows))
-    needs_double = precision == "float64" or (precision == "auto" and blurred.error[single] > 1.05 * curve.error[double])
+    needs_double = precision == "float64" or (
+        precision == "auto" and blurred.error[single] > 1.05 * curve.error[double]
+    )
     kappa = float(diagonal(profile, sample.x).mean()) or 1.0
     return kappa * float(RIDGES[double if needs_double else single]), bool(needs_double)

@@ -44,14 +44,16 @@ class Planner:
             return self._checked(plain)
         full = self._sketch("preconditioned", "the full kernel is affordable")
         if fixed_ridge(settings):
-            return self._checked(full if self._fits(full) else self._sketch("plain", "a preconditioner does not fit in memory"))
+            return self._checked(
+                full if self._fits(full) else self._sketch("plain", "a preconditioner does not fit in memory")
+            )
         if not self.affordable(full):
             limit = "time" if self._fits(full) else "memory"
             return self._checked(self._sketch("projected", f"the full kernel needs too much {limit}"))
         projected = self._sketch("projected", "the spectrum falls fast, so few centres lose nothing")
-        if size.entries(full) > 4 * size.entries(replace(projected, n_centers=4 * FIRST_CENTRES)):
-            if self.centres.uniform(SPECTRUM_RANK).residual < projected.shift:
-                return self._checked(projected)
+        quicker = size.entries(full) > 4 * size.entries(replace(projected, n_centers=4 * FIRST_CENTRES))
+        if quicker and self.centres.uniform(SPECTRUM_RANK).residual < projected.shift:
+            return self._checked(projected)
         return self._checked(full)
 
     def larger(self, plan: Plan) -> Plan | None:
@@ -60,19 +62,24 @@ class Planner:
         # Going by the speed in the plan lets a resumed fit decide as an unbroken one would.
         self._speed = size.entries(plan) / plan.expected_seconds * self._slowdown(plan)
         full = self._sketch("preconditioned", "more centres kept helping")
-        doubled = self._timed(replace(plan, n_centers=min(2 * plan.n_centers, size.rows), reason="more centres may help"))
+        doubled = self._timed(
+            replace(plan, n_centers=min(2 * plan.n_centers, size.rows), reason="more centres may help")
+        )
         # However slow the passes are, centres may grow until their set-up is about as slow.
         allowance = self._seconds_left(np.inf if plan.n_centers**2 < size.rows else AFFORDABLE_SECONDS / 2)
         possible = doubled.n_centers > plan.n_centers and self._fits(doubled) and doubled.expected_seconds < allowance
-        if self.settings.solver == "auto" and self.affordable(full):
-            if not possible or size.entries(full) < 2 * size.entries(doubled):
-                return self._routed(full)
+        full_is_next = not possible or size.entries(full) < 2 * size.entries(doubled)
+        if full_is_next and self.settings.solver == "auto" and self.affordable(full):
+            return self._routed(full)
         return doubled if possible else None
 
-    def in_float64(self, plan: Plan) -> Plan | None:
+    def in_float64(self, plan: Plan, harm: float) -> Plan | None:
+        """`harm` is the fraction that float32 adds to the squared error. A trace of it is not worth a long wait."""
+        if harm < 0.004:
+            return None
         plan = replace(plan, dtype="float64", reason="float32 rounding showed")
         plan = replace(plan, expected_seconds=plan.expected_seconds * self._slowdown(plan))
-        return self._routed(plan) if self.affordable(plan, np.inf) else None
+        return self._routed(plan) if self.affordable(plan, AFFORDABLE_SECONDS if harm < 0.02 else np.inf) else None
 
     def affordable(self, plan: Plan, seconds: float = AFFORDABLE_SECONDS) -> bool:
         return self._fits(plan) and plan.expected_seconds < self._seconds_left(seconds)
@@ -89,10 +96,17 @@ class Planner:
         plan = Plan(solver, "", "float64" if self.precision == "float64" else "float32", "", reason=reason)
         if solver != "plain":
             shift, needs_double = self._ridge
-            plan = replace(plan, shift=shift, dtype="float64" if needs_double else "float32")
+            # On so few rows the projected solver spends its time on set-up, which is in float64 anyway.
+            free = solver == "projected" and self.precision == "auto" and rows <= 10 * FLOAT64_ROWS
+            plan = replace(plan, shift=shift, dtype="float64" if needs_double or free else "float32")
         if solver == "preconditioned":
             # Set-up costs n · rank², so a rank near √n keeps it at a fixed number of passes.
-            plan = replace(plan, rank=min(round_up(int(2.5 * rows**0.5), 32), 2048, rows), leaf=320 if rows < 10**5 else 640)
+            plan = replace(
+                plan, rank=min(round_up(int(2.5 * rows**0.5), 32), 2048, rows), leaf=320 if rows < 10**5 else 640
+            )
+            # Learned scales fit the target, which makes the ridge from small blocks reliable. Given ones may not.
+            tunable = self.settings.stopping == "auto" and self.settings.method == "cg" and bool(self.task.runs.folds)
+            plan = replace(plan, bracket=tunable and not isinstance(self.settings.lengthscale, str))
             while plan.rank > 32 and not self._fits(plan):
                 plan = replace(plan, rank=plan.rank // 2, leaf=max(plan.leaf // 2, 40))
         if solver == "projected":
@@ -138,8 +152,12 @@ class Planner:
         task = self.task
         assert task.profile is not None
         if fixed_ridge(self.settings):
-            alpha = float(self.settings.alpha or 0) / (1.0 if task.data.weight is None else float(task.data.weight.mean()))
-            return alpha, self.precision == "float64" or (self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows))
+            alpha = float(self.settings.alpha or 0) / (
+                1.0 if task.data.weight is None else float(task.data.weight.mean())
+            )
+            return alpha, self.precision == "float64" or (
+                self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows)
+            )
         return estimate_ridge(task.profile, task.sample, self.size.rows, self.precision, task.seed)
 
     @cached_property

@@ -14,6 +14,7 @@ from gpucg.krylov.discrepancy import Discrepancy
 from gpucg.krylov.iterates import conjugate_gradient, partial_least_squares, ridge
 from gpucg.krylov.solve import Method
 from gpucg.krylov.stopping import Converged, CrossValidated, FixedSteps, Rule, Threshold
+from gpucg.operators.runs import Runs
 from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.dense import diagonal
 
@@ -26,14 +27,14 @@ QUICK_RULE = CrossValidated(patience=2, growth=1.1, trifle=0.004, converges=True
 class Stop:
     def __init__(self, task: Task) -> None:
         self.task, self.settings = task, task.settings
-        stopping, counts = task.settings.stopping, task.runs.counts
+        stopping = task.settings.stopping
         self.steps = None if isinstance(stopping, (str, Discrepancy)) else int(stopping)
         self.most_steps = task.settings.max_iter or max(DEFAULT_MAX_ITER, self.steps or 0)
-        # The paper's norms: ‖r‖²_Kn = rᵀK r / n² and ‖r‖² = rᵀr / n, each with its own run's n.
-        self.scales = counts if task.settings.method == "cg" else np.sqrt(counts)
         self.mean_weight = 1.0 if task.data.weight is None else float(task.data.weight.mean())
         if task.settings.method != "ridge" and task.settings.alpha not in ("auto", None):
-            warnings.warn("alpha has no effect unless method='ridge': the other methods stop early instead", stacklevel=5)
+            warnings.warn(
+                "alpha has no effect unless method='ridge': the other methods stop early instead", stacklevel=5
+            )
         if isinstance(stopping, Discrepancy):
             stopping.check(len(task.data.y), bool(task.runs.unlabelled))
 
@@ -43,7 +44,11 @@ class Stop:
         # A whitened residual is already measured in a norm made from K, and on the centres it is the paper's norm.
         return conjugate_gradient if self.settings.method == "cg" and plan.solver == "plain" else partial_least_squares
 
-    def rules(self, plan: Plan) -> list[Rule]:
+    def scales(self, runs: Runs) -> Array:
+        """The paper's norms are ‖r‖²_Kn = rᵀK r / n² and ‖r‖² = rᵀr / n, each with its own run's n."""
+        return runs.counts if self.settings.method == "cg" else np.sqrt(runs.counts)
+
+    def rules(self, plan: Plan, problems: int) -> list[Rule]:
         rule: Rule
         if self.constants:
             return [Threshold(c.threshold(len(self.task.data.y), self.kappa)) for c in self.constants]
@@ -55,7 +60,7 @@ class Stop:
             rule = FixedSteps(1)
         else:
             rule = SLOW_RULE if plan.solver == "plain" else QUICK_RULE
-        return [rule] * self.task.size.problems
+        return [rule] * problems
 
     @cached_property
     def alphas(self) -> Array:
@@ -69,7 +74,10 @@ class Stop:
     def kappa(self) -> float:
         """The largest k(x, x)."""
         task = self.task
-        return float((task.data.X.diagonal() if task.profile is None else diagonal(task.profile, task.points)).max()) or 1.0
+        return (
+            float((task.data.X.diagonal() if task.profile is None else diagonal(task.profile, task.points)).max())
+            or 1.0
+        )
 
     @cached_property
     def constants(self) -> list[Discrepancy]:

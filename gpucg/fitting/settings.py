@@ -1,9 +1,10 @@
 """The estimators' parameters. This one list serves Python, job files and saved models."""
 
+import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import ByteSize, TypeAdapter
@@ -17,98 +18,102 @@ from gpucg_kernels.formulas import PROFILES, Profile
 Check = Callable[[Any], bool]
 
 
-def _whole(least: int) -> Check:
-    return lambda value: isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-
-def _positive(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 < value < 1e300  # type: ignore[operator]
-
-
-def _parses(parse: Callable[[Any], Any]) -> Check:
-    def check(value: Any) -> bool:
-        try:
-            return not isinstance(value, bool) and bool(np.all(parse(value) > 0))
-        except (TypeError, ValueError, OverflowError):
-            return False
-
-    return check
+class Values(NamedTuple):
+    description: str
+    check: Check
 
 
 def to_bytes(size: float | str) -> int:
     return int(TypeAdapter(ByteSize).validate_python(size) if isinstance(size, str) else size)
 
 
-def _setting(default: Any, meaning: str, *names: str | None, other: str = "", check: Check = lambda _: False) -> Any:
-    """A parameter that takes one of `names`, or `other` values that pass `check`."""
-    return field(default=default, metadata={"meaning": meaning, "names": names, "other": other, "check": check})
+def _whole(least: int, most: int = 2**62) -> Values:
+    description = f"an integer of at least {least}" if most == 2**62 else f"an integer from {least} to {most}"
+    return Values(
+        description, lambda v: isinstance(v, (int, np.integer)) and not isinstance(v, bool) and least <= int(v) <= most
+    )
+
+
+def _positive(description: str, parse: Callable[[Any], Any]) -> Values:
+    def check(value: Any) -> bool:
+        try:
+            return not isinstance(value, bool) and bool(np.all(np.isfinite(parsed := parse(value)) & (parsed > 0)))
+        except (TypeError, ValueError, OverflowError):
+            return False
+
+    return Values(description, check)
+
+
+def _instance(description: str, *kinds: type) -> Values:
+    return Values(description, lambda value: isinstance(value, kinds))
+
+
+def _setting(meaning: str, default: Any, *choices: str | Values | None) -> Any:
+    return field(default=default, metadata={"meaning": meaning, "choices": choices})
+
+
+NUMBER = _positive("a positive number", lambda v: float(v) if isinstance(v, Real) else 0)
+ZERO = Values("0", lambda v: isinstance(v, Real) and v == 0)
+FLAG = Values("true or false", lambda v: isinstance(v, (int, np.integer, np.bool_)))
+KERNELS: tuple[str | Values, ...] = (
+    *PROFILES,
+    "linear",
+    "polynomial",
+    "precomputed",
+    "auto",
+    Values("a function (r2, m)", callable),
+)
+SCALES = _positive("a positive number or one per feature", lambda v: checked_lengthscale(v, np.size(v)))
+SIZE = _positive("a number of bytes or a size such as '4GB'", to_bytes)
+NUMPY_FLOAT = Values("", lambda v: isinstance(v, (type, np.dtype)) and v in (np.float32, np.float64))
+SOLVERS = ("auto", "plain", "preconditioned", "projected", _instance("a model's plan_", Plan))
+SPLITS = Values(
+    "a splitter or a list of (train, test) rows",
+    lambda v: not isinstance(v, (str, bytes, dict)) and (hasattr(v, "split") or isinstance(v, Iterable)),
+)
+RANKS = Values("an mpi4py communicator", lambda v: hasattr(v, "Allreduce"))
 
 
 @dataclass(eq=False, repr=False)
 class Settings:
-    kernel: str | Profile = _setting(
-        "matern32", "The kernel", *PROFILES, "linear", "polynomial", "precomputed", "auto",
-        other="a function (r2, m)", check=callable,
-    )  # fmt: skip
-    lengthscale: Any = _setting(
-        "auto", "Length scales, learned or given", "auto", "per_feature", "shared",
-        other="a positive number or one per feature", check=_parses(lambda v: checked_lengthscale(v, np.size(v))),
-    )  # fmt: skip
+    kernel: str | Profile = _setting("The kernel", "matern32", *KERNELS)
+    lengthscale: Any = _setting("Length scales, learned or given", "auto", "auto", "per_feature", "shared", SCALES)
     stopping: str | int | Discrepancy = _setting(
-        "auto", "When to stop", "auto",
-        other="a number of steps or a Discrepancy", check=lambda v: _whole(0)(v) or isinstance(v, Discrepancy),
-    )  # fmt: skip
-    max_iter: int | None = _setting(None, "The most steps: by default 1000, or as many as asked for", None, other="an integer of at least 1", check=_whole(1))
-    backend: str = _setting("auto", "The engine for kernel products", "auto", *BACKENDS)
-    dtype: Any = _setting(
-        "auto", "The precision of kernel products", "auto", "float32", "float64",
-        check=lambda v: isinstance(v, (type, np.dtype)) and v in (np.float32, np.float64),
-    )  # fmt: skip
-    standardize: bool = _setting(
-        True, "Whether to standardise X and centre y", other="true or false", check=lambda v: isinstance(v, (bool, np.bool_))
+        "When to stop", "auto", "auto", _whole(0), _instance("a Discrepancy", Discrepancy)
     )
-    random_state: Any = _setting(
-        0, "The seed", None,
-        other="an integer of at least 0", check=lambda v: _whole(0)(v) or isinstance(v, np.random.RandomState),
-    )  # fmt: skip
-    verbose: bool | int = _setting(
-        False, "Whether to show progress", other="true or false", check=lambda v: isinstance(v, (Integral, np.bool_))
-    )
-    method: str = _setting("cg", "The iterate", "cg", "pls", "ridge")
-    alpha: float | str | None = _setting("auto", "The penalty of ridge", "auto", None, other="a positive number", check=_positive)
-    tol: float | str = _setting("auto", "The relative residual at which ridge stops", "auto", other="a positive number", check=_positive)
-    solver: str | Plan = _setting(
-        "auto", "The operator under the iteration", "auto", "plain", "preconditioned", "projected",
-        other="a model's plan_", check=lambda v: isinstance(v, Plan),
-    )  # fmt: skip
-    n_centers: int | str = _setting("auto", "Centres for the projected solver", "auto", other="an integer of at least 1", check=_whole(1))
-    max_time: float | None = _setting(None, "Seconds for the fit", None, other="a positive number", check=_positive)
-    max_memory: int | str | None = _setting(
-        None, "Memory for the fit", None, other="a number of bytes or a size such as '4GB'", check=_parses(to_bytes)
-    )
-    cv: Any = _setting(
-        None, "Which rows to hold out; 'auto' holds some out under any rule", None, "auto", other="at least 2 folds, a splitter or a list of (train, test) rows",
-        check=lambda v: not isinstance(v, (str, dict)) and (_whole(2)(v) or hasattr(v, "split") or isinstance(v, Iterable)),
-    )  # fmt: skip
-    degree: int = _setting(3, "The polynomial kernel's degree", other="an integer from 1 to 64", check=lambda v: _whole(1)(v) and v <= 64)
-    coef0: float = _setting(1.0, "The polynomial kernel's constant", other="a number of at least 0", check=lambda v: _positive(v) or v in (0,))
-    comm: Any = _setting(None, "The ranks that share the fit", None, other="an mpi4py communicator", check=lambda v: hasattr(v, "Allreduce"))
+    max_iter: int | None = _setting("The most steps: by default 1000, or as many as asked for", None, None, _whole(1))
+    backend: str = _setting("The engine for kernel products", "auto", "auto", *BACKENDS)
+    dtype: Any = _setting("The precision of kernel products", "auto", "auto", "float32", "float64", NUMPY_FLOAT)
+    standardize: bool = _setting("Whether to standardise X and centre y", True, FLAG)
+    random_state: Any = _setting("The seed", 0, None, _whole(0), _instance("", np.random.RandomState))
+    verbose: bool | int = _setting("Whether to show progress", False, FLAG)
+    method: str = _setting("The iterate", "cg", "cg", "pls", "ridge")
+    alpha: float | str | None = _setting("The penalty of ridge", "auto", "auto", None, NUMBER)
+    tol: float | str = _setting("The relative residual at which ridge stops", "auto", "auto", NUMBER)
+    solver: str | Plan = _setting("The operator under the iteration", "auto", *SOLVERS)
+    n_centers: int | str = _setting("Centres for the projected solver", "auto", "auto", _whole(1))
+    max_time: float | None = _setting("Seconds for the fit", None, None, NUMBER)
+    max_memory: int | str | None = _setting("Memory for the fit", None, None, SIZE)
+    cv: Any = _setting("The rows to hold out", None, None, "auto", _whole(2), SPLITS)
+    degree: int = _setting("The polynomial kernel's degree", 3, _whole(1, 64))
+    coef0: float = _setting("The polynomial kernel's constant", 1.0, ZERO, NUMBER)
+    comm: Any = _setting("The ranks that share the fit", None, None, RANKS)
 
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}
 
 
 def allowed(name: str) -> str:
-    names, other = FIELDS[name].metadata["names"], FIELDS[name].metadata["other"]
-    *first, last = [*map(repr, names), *filter(None, [other])]
+    words = [c.description if isinstance(c, Values) else repr(c) for c in FIELDS[name].metadata["choices"]]
+    *first, last = filter(None, words)
     return f"{', '.join(first)} or {last}" if first else last
 
 
 def check_value(name: str, value: Any) -> Any:
-    rules = FIELDS[name].metadata
-    if not (((value is None or isinstance(value, str)) and value in rules["names"]) or rules["check"](value)):
-        raise ValueError(f"{name}={value!r} is not allowed. It must be {allowed(name)}.")
-    return value
+    for choice in FIELDS[name].metadata["choices"]:
+        if choice.check(value) if isinstance(choice, Values) else isinstance(value, type(choice)) and value == choice:
+            return value
+    raise ValueError(f"{name}={reprlib.repr(value)} is not allowed. It must be {allowed(name)}.")
 
 
 def fixed_ridge(settings: Settings) -> bool:

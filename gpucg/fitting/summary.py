@@ -20,8 +20,7 @@ def summarise(task: Task, result: Result) -> tuple[Model, dict[str, Any]]:
     """Attributes that differ by target are lists, with the targets last where they are arrays."""
     outcome, runs, stop = result.outcome, task.runs, result.stop
     solution, targets = outcome.solution, task.data.y.shape[1]
-    ways = outcome.errors.reshape(-1, targets).argmin(axis=0)
-    kept = ways * targets + np.arange(targets)
+    kept = outcome.kept
     choices, histories = [solution.choices[p] for p in kept], [solution.histories[p] for p in kept]
     steps = [choice.step for choice in choices]
     model = Model(
@@ -37,7 +36,9 @@ def summarise(task: Task, result: Result) -> tuple[Model, dict[str, Any]]:
     pairs = list(zip(histories, choices, strict=True))
     history = {
         "residual": np.stack([h.residual[:, 0, c.shift] for h, c in pairs], axis=-1),
-        "validation_rmse": np.stack([np.sqrt(h.error[:, c.shift]) if runs.folds else h.error[:, 0] * np.nan for h, c in pairs], axis=-1),
+        "validation_rmse": np.stack(
+            [np.sqrt(h.error[:, c.shift]) if runs.folds else h.error[:, 0] * np.nan for h, c in pairs], axis=-1
+        ),
         "threshold": np.array([choice.threshold for choice in choices]),
     }
     facts: dict[str, Any] = {
@@ -52,7 +53,7 @@ def summarise(task: Task, result: Result) -> tuple[Model, dict[str, Any]]:
     if task.settings.method == "ridge":
         facts["alpha"] = [float(stop.alphas[choice.shift]) for choice in choices]
     if runs.unlabelled:
-        facts["used_unlabeled"] = [runs.padded[way] for way in ways]
+        facts["used_unlabeled"] = [runs.padded[problem // targets] for problem in kept]
     if stop.constants:
         facts["stopping"] = stop.constants
         facts["n_unlabeled_needed"] = [constants.unlabeled_needed(len(runs.y)) for constants in stop.constants]
@@ -74,14 +75,16 @@ def _shortfall(task: Task, result: Result, problem: int, facts: dict[str, Any]) 
     start, steps = history.residual[0, 0, 0], len(history.residual) - 1
     if choice.reason == StopReason.DISCREPANCY and choice.step == 0 and start > 0:
         return (
-            f"Discrepancy stopped at step 0, so the model is a constant: its threshold {choice.threshold:.3g} is above "
-            f"the first residual, {start:.3g}. The theorem's constants are that cautious at this n. Use stopping='auto'."
+            f"Discrepancy stopped at step 0, so the model is a constant: its threshold {choice.threshold:.3g} is "
+            f"above the first residual, {start:.3g}. Its constants are that cautious at this n. Use stopping='auto'."
         )
     needed = max(facts.get("n_unlabeled_needed", [0]))
     if needed > task.runs.unlabelled:
-        return f"The rate of Theorem 2.3 needs {needed:,} unlabelled rows, but X_unlabeled has {task.runs.unlabelled:,}."
+        return (
+            f"The rate of Theorem 2.3 needs {needed:,} unlabelled rows, but X_unlabeled has {task.runs.unlabelled:,}."
+        )
     if choice.reason in (StopReason.MAX_ITER, StopReason.MAX_MEMORY):
         levelled = task.settings.method != "ridge" and task.runs.folds and last_gain(history) < 0.9 * steps - 1
         if not levelled:
-            return f"The fit reached {choice.reason} at step {steps}, before its stopping rule was met. Raise {choice.reason}."
+            return f"The fit reached {choice.reason} at step {steps}, before its stopping rule was met. Raise it."
     return ""

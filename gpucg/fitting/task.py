@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -20,16 +20,16 @@ from gpucg.fitting.folds import draw_folds
 from gpucg.fitting.geometry import Geometry, centre_and_scale, fences
 from gpucg.fitting.journal import Entry, Journal
 from gpucg.fitting.lengthscales import Search
-from gpucg.fitting.scaling import choose_geometry
 from gpucg.fitting.neighbourhoods import Sample
 from gpucg.fitting.plan import Size
 from gpucg.fitting.progress import Display
+from gpucg.fitting.scaling import choose_geometry
 from gpucg.fitting.settings import Settings, fixed_ridge, to_bytes
-from gpucg.operators.inputs import checked_lengthscale, find_profile
+from gpucg.operators.inputs import find_profile
 from gpucg.operators.runs import Fold, Runs
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, move
-from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial
+from gpucg_kernels.formulas import Profile
 
 SAMPLE_VALUES = 2**23
 SAMPLE_ROWS = 2**17

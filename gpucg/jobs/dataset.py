@@ -53,7 +53,9 @@ def load_dataset(job: Job) -> Dataset:
         else:
             dataset.y_test, dataset.scored = loader.targets(dataset.test, names, dataset.y.dtype == object)
             if not dataset.scored.all():
-                loader.note(f"{dataset.test.source}: {(~dataset.scored).sum():,} rows have no target, so they are not scored")
+                loader.note(
+                    f"{dataset.test.source}: {(~dataset.scored).sum():,} rows have no target, so they are not scored"
+                )
     if isinstance(job.data.unlabeled, Path):
         table = loader.read(job.data.unlabeled, [column.name for column in dataset.encoding.columns])
         dataset.unlabelled = dataset.encoding.features(table, loader.note)
@@ -84,7 +86,10 @@ class _Loader:
             raise DataError(f"{table.source}: no row has a value for {', '.join(targets)}")
         if not labelled.all():
             use = "are used as unlabelled rows" if data.unlabeled is True else "are left out"
-            self.note(f"{table.source}: {(~labelled).sum():,} rows have no target and {use}; the first is {table.place(labelled.argmin())}")
+            self.note(
+                f"{table.source}: {(~labelled).sum():,} rows have no target and {use}; "
+                f"the first is {table.place(labelled.argmin())}"
+            )
         groups = None if data.group is None else self._groups(table, table.find(data.group))
         train, test = self._split(np.flatnonzero(labelled), groups)
         rows = table.take(train)
@@ -92,7 +97,9 @@ class _Loader:
         columns = learn_columns(rows, features, kinds, self.notation, self.note)
         identifier = None if data.id is None else table.find(data.id)
         encoding = Encoding(columns=columns, notation=self.notation, targets=targets, id=identifier)
-        dataset = Dataset(encoding, encoding.features(rows), y[train], rows.place, without_target=int((~labelled).sum()))
+        dataset = Dataset(
+            encoding, encoding.features(rows), y[train], rows.place, without_target=int((~labelled).sum())
+        )
         dataset.groups = None if groups is None else groups[train]
         dataset.weight = None if data.weight is None else self._weights(rows, table.find(data.weight))
         dataset.test = table.take(test) if len(test) else None
@@ -102,7 +109,9 @@ class _Loader:
 
     def mapped(self) -> Dataset | None:
         data = self.data
-        simple = not (isinstance(data.test, float) or data.types or data.missing or self.classify or data.unlabeled is True)
+        simple = not (
+            isinstance(data.test, float) or data.types or data.missing or self.classify or data.unlabeled is True
+        )
         simple = simple and data.weight is None and data.group is None and data.train.suffix == ".npy"
         if not simple or not data.train.is_file() or data.train.stat().st_size < MAPPED_BYTES:
             return None
@@ -119,23 +128,26 @@ class _Loader:
 
     def targets(self, table: Table, names: list[str], as_text: bool | None = None) -> tuple[Array, Array]:
         """The values, and which rows have them all."""
-        if self.classify and (cells.kind_of(table, names[0], self.notation) != "number" or names[0] in self._text(table) if as_text is None else as_text):
+        if self.classify and as_text is None:
+            declared = {table.find(name): kind for name, kind in self.data.types.items()}
+            as_text = (declared.get(names[0]) or cells.kind_of(table, names[0], self.notation)) != "number"
+        if as_text:
             labels = cells.text(table, names[0], self.notation)
             y, present = labels.to_numpy(zero_copy_only=False), labels.is_valid().to_numpy(zero_copy_only=False)
         else:
-            remedy = f" If these are labels, set {f'data.types: {{{names[0]!r}: text}}' if self.classify else 'task: classification'}."
+            setting = f"data.types: {{{names[0]!r}: text}}" if self.classify else "task: classification"
+            remedy = f" If these are labels, set {setting}."
             y = np.column_stack([cells.numbers(table, name, self.notation, remedy) for name in names])
             y, present = y[:, 0] if len(names) == 1 else y, ~np.isnan(y).any(axis=1)
             if self.classify:
                 if (y[present] % 1).any():
-                    raise table.error(names[0], np.argmax(present & (y % 1 != 0)), f"is not a whole number.{remedy}")
+                    raise table.error(names[0], (present & (y % 1 != 0)).argmax(), f"is not a whole number.{remedy}")
                 y = np.nan_to_num(y).astype(int)
         if self.classify and (classes := len(set(y[present]))) > MOST_CLASSES:
-            raise DataError(f"{table.source}, column {names[0]!r} has {classes:,} classes, but at most {MOST_CLASSES:,} are allowed")
+            raise DataError(
+                f"{table.source}, column {names[0]!r} has {classes:,} classes, but at most {MOST_CLASSES:,} are allowed"
+            )
         return y, present
-
-    def _text(self, table: Table) -> list[str]:
-        return [table.find(name) for name, kind in self.data.types.items() if kind == "text"]
 
     def _arrays(self) -> dict[str, Array]:
         file = self.data.target_file
@@ -146,8 +158,14 @@ class _Loader:
         data = self.data
 
         def expand(names: list[str | int]) -> list[str]:  # a matrix's name stands for all its columns
-            matrices = [[n for n in table.names if n.rpartition("_")[0] == name and n.rpartition("_")[2].isdecimal()] for name in names]
-            found = (matrix if matrix and name not in table.names else [table.find(name)] for name, matrix in zip(names, matrices, strict=True))
+            matrices = [
+                [n for n in table.names if n.rpartition("_")[0] == name and n.rpartition("_")[2].isdecimal()]
+                for name in names
+            ]
+            found = (
+                matrix if matrix and name not in table.names else [table.find(name)]
+                for name, matrix in zip(names, matrices, strict=True)
+            )
             return list(dict.fromkeys(name for group in found for name in group))
 
         targets = expand(["y"] if data.target_file else data.target)
@@ -157,7 +175,9 @@ class _Loader:
             raise DataError(f"{leaked.pop()!r} is both a target and in data.features")
         features = [name for name in features if name not in targets + others]
         if not features:
-            raise DataError(f"{table.source} has no column left to use as a feature. Its columns are: {', '.join(table.names)}")
+            raise DataError(
+                f"{table.source} has no column left to use as a feature. Its columns are: {', '.join(table.names)}"
+            )
         return targets, features
 
     def _split(self, rows: Array, groups: Array | None) -> tuple[Array, Array]:
@@ -166,9 +186,13 @@ class _Loader:
             return rows, rows[:0]
         count = round(fraction * len(rows))
         if not 0 < count < len(rows):
-            raise DataError(f"data.test: {fraction} of {len(rows)} rows leaves none to {'train' if count else 'test'} on")
+            raise DataError(
+                f"data.test: {fraction} of {len(rows)} rows leaves none to {'train' if count else 'test'} on"
+            )
         if groups is not None:
-            train, test = next(GroupShuffleSplit(1, test_size=fraction, random_state=self.data.seed).split(rows, groups=groups[rows]))
+            train, test = next(
+                GroupShuffleSplit(1, test_size=fraction, random_state=self.data.seed).split(rows, groups=groups[rows])
+            )
             return rows[train], rows[test]
         order = np.random.default_rng(self.data.seed).permutation(rows)
         return np.sort(order[count:]), np.sort(order[:count])
@@ -176,7 +200,9 @@ class _Loader:
     def _groups(self, table: Table, name: str) -> Array:
         values = cells.text(table, name, self.notation)
         if values.null_count:
-            raise table.error(name, values.is_null().to_numpy(zero_copy_only=False).argmax(), "is empty, but every row needs a group.")
+            raise table.error(
+                name, values.is_null().to_numpy(zero_copy_only=False).argmax(), "is empty, but every row needs a group."
+            )
         return pc.dictionary_encode(values).indices.to_numpy()
 
     def _weights(self, table: Table, name: str) -> Array:

@@ -64,7 +64,9 @@ class Folder:
         """The metrics, if this very job has been completed here."""
         try:
             metrics: dict[str, Any] = json.loads((self.path / RESULTS[0]).read_bytes())
-            whole = metrics["fingerprint"] == self.fingerprint and all((self.path / name).exists() for name in metrics["files"])
+            whole = metrics["fingerprint"] == self.fingerprint and all(
+                (self.path / name).exists() for name in metrics["files"]
+            )
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return metrics if whole else None
@@ -88,7 +90,10 @@ class Folder:
         staging = self.checkpoint / "results"
         staging.mkdir(exist_ok=True)
         yield staging
-        metrics |= {"fingerprint": self.fingerprint, "files": [name for name in RESULTS[1:] if (staging / name).exists()]}
+        metrics |= {
+            "fingerprint": self.fingerprint,
+            "files": [name for name in RESULTS[1:] if (staging / name).exists()],
+        }
         write_text(staging / RESULTS[0], to_json(metrics, indent=2, allow_nan=False) + "\n")
         for marker in self.path.glob("checkpoint-*/writing"):
             marker.unlink()

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from gpucg.jobs.schema import Job, UnknownKey
 
@@ -43,18 +44,29 @@ def _parse(source: bytes, origin: str) -> tuple[Any, Any]:
         raise JobError(f"{origin}: its YAML is nested too deeply, or has an alias that contains itself") from None
     except JobError:
         raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:  # odd tags raise these
+    except (
+        YAMLError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AssertionError,
+        AttributeError,
+    ) as error:  # odd tags raise these
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         if "character" in problem and "utf" in problem:
             problem += ". Save the file as UTF-8"
-        raise JobError(f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem[:300]}") from None
+        raise JobError(
+            f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem[:300]}"
+        ) from None
 
 
 def _expanded_size(node: Any, known: dict[int, int]) -> int:
     if id(node) not in known:
         children = node if isinstance(node, tuple) else getattr(node, "value", ())
-        known[id(node)] = 1 + (0 if isinstance(children, str) else sum(_expanded_size(child, known) for child in children))
+        known[id(node)] = 1 + (
+            0 if isinstance(children, str) else sum(_expanded_size(child, known) for child in children)
+        )
     return known[id(node)]
 
 
@@ -77,7 +89,9 @@ def _describe(problem: Any, path: Path, root: Any) -> str:
     if problem["type"] == "missing":
         message = "this key is required"
     elif not cause:
-        message = ("must be a mapping of keys" if problem["type"] == "model_type" else message) + f", not {repr(problem['input'])[:60]}"
+        message = (
+            "must be a mapping of keys" if problem["type"] == "model_type" else message
+        ) + f", not {repr(problem['input'])[:60]}"
     line = ""
     for key in keys:
         pairs = [pair for pair in root.value if isinstance(pair, tuple) and pair[0].value == key]

@@ -20,7 +20,9 @@ from gpucg.operators.ranks import team_of
 from gpucg.tables.writing import write_csv
 
 
-def run_member(job: Job, estimator: Any, dataset: Dataset, folder: Folder, resolved: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
+def run_member(
+    job: Job, estimator: Any, dataset: Dataset, folder: Folder, resolved: dict[str, Any], say: Callable[[str], None]
+) -> dict[str, Any]:
     team, classify, notes = team_of(estimator.comm), job.task == "classification", list(dataset.notes)
 
     def show(message: Warning | str, *_: Any) -> None:
@@ -57,7 +59,11 @@ def run_member(job: Job, estimator: Any, dataset: Dataset, folder: Folder, resol
         "n_train": len(dataset.X),
         "n_test": 0 if predicted is None else len(predicted),
         "n_without_target": dataset.without_target,
-        **{name: np.asarray(getattr(estimator, f"{name}_")).tolist() for name in ("alpha", "used_unlabeled") if hasattr(estimator, f"{name}_")},
+        **{
+            name: np.asarray(getattr(estimator, f"{name}_")).tolist()
+            for name in ("alpha", "used_unlabeled")
+            if hasattr(estimator, f"{name}_")
+        },
         "plan": estimator.plan_.as_dict(),
         "feature_relevance": relevance(estimator, dataset),
         "notes": notes,
@@ -74,7 +80,9 @@ def run_member(job: Job, estimator: Any, dataset: Dataset, folder: Folder, resol
     return team.agree(metrics)
 
 
-def _write_predictions(job: Job, estimator: Any, dataset: Dataset, predicted: Any, path: Any, warn: Callable[[str], None]) -> None:
+def _write_predictions(
+    job: Job, estimator: Any, dataset: Dataset, predicted: Any, path: Any, warn: Callable[[str], None]
+) -> None:
     assert dataset.test is not None
     coverage, actual = job.coverage, dataset.y_test
     if actual is not None and dataset.scored is not None and not dataset.scored.all():

@@ -19,7 +19,12 @@ from gpucg_kernels.arrays import Array
 
 
 def prediction_columns(
-    estimator: Any, table: Table, encoding: Encoding, predicted: Array, coverage: float | None, actual: Array | None = None
+    estimator: Any,
+    table: Table,
+    encoding: Encoding,
+    predicted: Array,
+    coverage: float | None,
+    actual: Array | None = None,
 ) -> list[tuple[str, Any]]:
     """The ID or else the row number, then what is known and predicted for each target."""
     columns = [("row", table.rows)] if encoding.id is None else [(encoding.id, table.column(encoding.id))]
@@ -34,7 +39,13 @@ def prediction_columns(
 
 
 def predict_file(
-    model: Path, data: Path, output: Path, identifier: str | None, coverage: float | None, notation: dict[str, Any], say: Callable[[str], None]
+    model: Path,
+    data: Path,
+    output: Path,
+    identifier: str | None,
+    coverage: float | None,
+    notation: dict[str, Any],
+    say: Callable[[str], None],
 ) -> int:
     """Returns the number of rows. The output appears only once all of them are done."""
     if any(output.exists() and path.exists() and output.samefile(path) for path in (model, data)):
@@ -65,7 +76,9 @@ def predict_file(
     return rows
 
 
-def _fitted_to(table: Table, encoding: Encoding, identifier: str | None, features: int, note: Callable[[str], Any]) -> Encoding:
+def _fitted_to(
+    table: Table, encoding: Encoding, identifier: str | None, features: int, note: Callable[[str], Any]
+) -> Encoding:
     """Settle the ID column, and take the columns in order if the model knows no names."""
     if identifier is not None:
         identifier = table.find(identifier)
@@ -77,7 +90,9 @@ def _fitted_to(table: Table, encoding: Encoding, identifier: str | None, feature
     columns = encoding.columns or [Column(name=name) for name in table.names if name != identifier]
     if not encoding.columns:
         if len(columns) != features:
-            raise DataError(f"{table.source} has {len(columns)} columns, but the model takes {features} and knows no names for them")
+            raise DataError(
+                f"{table.source} has {len(columns)} columns, but the model takes {features} and knows no names for them"
+            )
         numbered = table.names == list(map(str, range(features)))  # the header that pandas gives an array
         if table.lines is not None and not numbered and all(re.match(NUMBER, column.name) for column in columns):
             raise DataError(f"{table.source} needs a header, but its first row holds numbers")

@@ -21,12 +21,14 @@ from gpucg_kernels.arrays import Array
 
 PLOTTED_ROWS = 4000
 HEADINGS = {"test_rmse": "Test RMSE", "test_r2": "Test R²", "test_accuracy": "Test accuracy"}
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d232a; max-width: 1040px; margin: 24px auto; padding: 0 16px }
 h1 { margin: 0; overflow-wrap: anywhere } h2 { font-size: 17px; margin: 20px 0 6px } p { margin: 4px 0 }
 .grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 0 28px }
-table { border-collapse: collapse; width: 100% } img { width: 100% } pre { background: #f4f6f8; padding: 10px; overflow: auto }
-td, th { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #dde2e7; overflow-wrap: anywhere; vertical-align: top }
+table { border-collapse: collapse; width: 100% } img { width: 100% }
+pre { background: #f4f6f8; padding: 10px; overflow: auto }
+td, th { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #dde2e7; overflow-wrap: anywhere }
 th { white-space: nowrap } meter { width: 100%; min-width: 160px }
 """
 
@@ -45,17 +47,19 @@ def render(estimator: Any, dataset: Dataset, predicted: Array | None, metrics: d
             sections["Predicted against actual"] = _confusion(actual, predicted)
         else:
             step = -(-len(actual) // PLOTTED_ROWS)
-            sections |= _scatters(*(values.reshape(len(values), -1)[::step, 0] for values in (actual, predicted)), targets[0])
+            actual, predicted = (values.reshape(len(values), -1)[::step, 0] for values in (actual, predicted))
+            sections |= _scatters(actual, predicted, targets[0])
     sections["Columns"] = _table([], ([str(column)] for column in dataset.encoding.columns[:200]))
     sections["Versions and hardware"] = _table([], _environment(estimator.backend_))
+    grid = "".join(f"<section><h2>{name}</h2>{body}</section>" for name, body in sections.items())
     title = escape(f"gpucg: {', '.join(targets[:5])}")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
         + ("<p>The plots show the first target or class.</p>" if np.ndim(estimator.n_iter_) else "")
         + "".join(f"<p>Note: {escape(note)}</p>" for note in metrics["notes"])
-        + f'<div class="grid">{"".join(f"<section><h2>{name}</h2>{body}</section>" for name, body in sections.items())}</div>'
+        + f'<div class="grid">{grid}</div>'
         + f"<h2>Resolved job</h2><pre>{escape(to_json(metrics['job'], indent=2, ensure_ascii=False))}</pre></html>"
     )
 
@@ -88,8 +92,12 @@ def _scatters(actual: Array, predicted: Array, name: str) -> dict[str, str]:
         return draw
 
     plots = {
-        "Predicted against actual": scatter(actual, predicted, 1, {"xlabel": f"actual {name:.40}", "ylabel": "predicted"}),
-        "Residuals": scatter(predicted, actual - predicted, 0, {"xlabel": f"predicted {name:.40}", "ylabel": "actual − predicted"}),
+        "Predicted against actual": scatter(
+            actual, predicted, 1, {"xlabel": f"actual {name:.40}", "ylabel": "predicted"}
+        ),
+        "Residuals": scatter(
+            predicted, actual - predicted, 0, {"xlabel": f"predicted {name:.40}", "ylabel": "actual − predicted"}
+        ),
     }
     return {title: _figure(title, draw) for title, draw in plots.items()}
 
@@ -126,7 +134,9 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str | float]]) -> st
     """A float becomes a bar."""
 
     def cell(value: str | float) -> str:
-        return f"<td>{escape(value)}</td>" if isinstance(value, str) else f'<td><meter value="{value:.3f}"></meter></td>'
+        return (
+            f"<td>{escape(value)}</td>" if isinstance(value, str) else f'<td><meter value="{value:.3f}"></meter></td>'
+        )
 
     head = f"<tr>{''.join(f'<th>{escape(heading)}</th>' for heading in headings)}</tr>" if headings else ""
     return f"<table>{head}{''.join('<tr>' + ''.join(map(cell, row)) + '</tr>' for row in rows)}</table>"

@@ -42,7 +42,9 @@ class Runner:
             folder = Folder(self.output, fingerprint(grid if self.job.grid else grid[0]))
             finished = self.team.decide(folder.finished)
             if finished and not self.overwrite and not finished.get("failed"):
-                self.say(f"{self.output} already holds this job's results ({_summary(finished)}). --overwrite runs it again.")
+                self.say(
+                    f"{self.output} already holds this job's results ({_summary(finished)}). --overwrite runs it again."
+                )
             elif self.job.grid:
                 self._sweep(folder, self.overwrite or bool(finished))
             else:
@@ -60,7 +62,9 @@ class Runner:
                 task = estimator._task(dataset.X, dataset.y, dataset.weight, dataset.unlabelled, dataset.groups)
                 plan = Fit(task).first_plan()
             memory = task.size.fixed(plan) + PASSES[plan.solver] * task.size.per_step(plan)
-            self.say(f"Plan: {plan}\nEstimated time: {plan.expected_seconds:.2g} s. Estimated memory: {in_words(memory)}.")
+            self.say(
+                f"Plan: {plan}\nEstimated time: {plan.expected_seconds:.2g} s. Estimated memory: {in_words(memory)}."
+            )
 
     def _sweep(self, folder: Folder, overwrite: bool) -> None:
         self.team.decide(lambda: folder.claim(overwrite))
@@ -87,16 +91,24 @@ class Runner:
         failed = sum("error" in row for row in rows)
         if self.team.leads:
             keys = dict.fromkeys(key for row in rows for key in row)
-            with folder.publishing(rows[0] | {"failed": failed}) as staging, replacing(staging / "leaderboard.csv") as file:
-                write_csv(file, [("rank", range(1, len(rows) + 1)), *((key, [row.get(key) for row in rows]) for key in keys)])
+            with (
+                folder.publishing(rows[0] | {"failed": failed}) as staging,
+                replacing(staging / "leaderboard.csv") as file,
+            ):
+                write_csv(
+                    file, [("rank", range(1, len(rows) + 1)), *((key, [row.get(key) for row in rows]) for key in keys)]
+                )
         if failed == len(rows):
             raise JobError(f"Every member of the sweep failed. The first: {rows[0]['error']}")
-        self.say(f"{len(rows) - failed} finished, {failed} failed. The best is {rows[0]['folder']}; see {self.output / 'leaderboard.csv'}")
+        self.say(f"{len(rows) - failed} finished, {failed} failed. The best is {rows[0]['folder']} in {self.output}")
 
     def _fit(self, changes: dict[str, Any], folder: Folder, overwrite: bool) -> dict[str, Any]:
         if self.team.decide(lambda: folder.claim(overwrite)):
             self.say("Resuming from the checkpoint")
-        resolved = self.job.model_dump(exclude={"model", "sweep"}) | {"model": self.job.parameters | changes, "output": self.output}
+        resolved = self.job.model_dump(exclude={"model", "sweep"}) | {
+            "model": self.job.parameters | changes,
+            "output": self.output,
+        }
         return run_member(self.job, self._estimator(changes), self._dataset, folder, resolved, self.say)
 
     def _estimator(self, changes: dict[str, Any]) -> Any:
@@ -106,7 +118,7 @@ class Runner:
     def _identity(self, changes: dict[str, Any]) -> Any:
         """All that decides a member's results. Files count by their contents, wherever they are."""
         data = {key: self._digests[value] if isinstance(value, Path) else value for key, value in self.job.data}
-        data["types"] = list(data["types"].items())
+        data["types"] = str(self.job.data.types)
         model = self.job.parameters | changes | {"verbose": None}
         return [data, list(self._digests.values()), model, self.job.task, self.job.coverage]
 

@@ -96,9 +96,11 @@ class DataSection(Section, Notation):
     id: Name | None = None
     weight: Name | None = None
     group: Name | None = None
-    unlabeled: Annotated[bool | Path, BeforeValidator(lambda v, info: v if isinstance(v, bool) else _path(v, info))] = False
+    unlabeled: Annotated[bool | Path, BeforeValidator(lambda v, info: v if isinstance(v, bool) else _path(v, info))] = (
+        False
+    )
     types: dict[Name, Kind] = {}
-    missing: Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = []  # noqa: RUF012
+    missing: Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = []
 
     @model_validator(mode="after")
     def _marks_differ(self) -> "DataSection":
@@ -131,7 +133,9 @@ SweepSection: Any = create_model("SweepSection", __base__=Section, **_lists)
 def _flatten_sweep(value: Any) -> Any:
     """`kernel`, `model.kernel` and `model: {kernel: …}` all mean the same."""
     value = value["model"] if isinstance(value, dict) and list(value) == ["model"] else value
-    return {str(key).removeprefix("model."): values for key, values in value.items()} if isinstance(value, dict) else value
+    return (
+        {str(key).removeprefix("model."): values for key, values in value.items()} if isinstance(value, dict) else value
+    )
 
 
 class Job(Section):

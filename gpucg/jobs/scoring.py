@@ -21,7 +21,10 @@ def scores(actual: Array, predicted: Array, classify: bool) -> dict[str, Any]:
     if classify:
         return {"test_accuracy": float(np.mean(actual == predicted))}
     squares = ((actual - predicted) ** 2).mean(axis=0)
-    found = {"test_rmse": float(np.mean(squares) ** 0.5), "test_r2": float(r2_score(actual, predicted)) if len(actual) > 1 else None}
+    found = {
+        "test_rmse": float(np.mean(squares) ** 0.5),
+        "test_r2": float(r2_score(actual, predicted)) if len(actual) > 1 else None,
+    }
     return found | ({"test_rmse_by_target": np.sqrt(squares).tolist()} if actual.ndim > 1 else {})
 
 
@@ -33,7 +36,10 @@ def baselines(dataset: Dataset, classify: bool) -> dict[str, dict[str, Any]]:
         "majority" if classify else "mean": DummyClassifier() if classify else DummyRegressor(),
         "linear": make_pipeline(StandardScaler(), (RidgeClassifier if classify else Ridge)(alpha=1e-3)),
     }
-    return {name: scores(dataset.y_test[scored], m.fit(X, y).predict(dataset.X_test[scored]), classify) for name, m in models.items()}
+    return {
+        name: scores(dataset.y_test[scored], m.fit(X, y).predict(dataset.X_test[scored]), classify)
+        for name, m in models.items()
+    }
 
 
 def relevance(estimator: Any, dataset: Dataset) -> dict[str, float]:
@@ -46,5 +52,7 @@ def relevance(estimator: Any, dataset: Dataset) -> dict[str, float]:
     copies = np.repeat(X[None], 1 + len(spans), axis=0)
     for copy, span in zip(copies[1:], spans.values(), strict=True):
         copy[:, span] = random.permutation(X[:, span])
-    values = getattr(estimator, "decision_function", estimator.predict)(copies.reshape(-1, X.shape[1])).reshape(len(copies), -1)
+    values = getattr(estimator, "decision_function", estimator.predict)(copies.reshape(-1, X.shape[1])).reshape(
+        len(copies), -1
+    )
     return dict(zip(spans, np.sqrt(((values[1:] - values[0]) ** 2).mean(axis=1)).tolist(), strict=True))

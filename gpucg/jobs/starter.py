@@ -19,11 +19,10 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
     targets = [table.find(name) for name in targets]
     kinds = {name: cells.kind_of(table, name, notation) for name in table.names[:100]}
     classify = len(targets) == 1 and cells.kind_of(table, targets[0], notation) == "text"
-    settings = (
-        f"  # {name}: {_yaml(FIELDS[name].default)}  # {FIELDS[name].metadata['meaning']}: {allowed(name).replace('None', 'null')}"
-        for name in PARAMETERS
-        if name != "verbose"
-    )
+    settings = []
+    for name in (name for name in PARAMETERS if name != "verbose"):
+        settings.append(f"  # {FIELDS[name].metadata['meaning']}. It takes {allowed(name).replace('None', 'null')}.")
+        settings.append(f"  # {name}: {_yaml(FIELDS[name].default)}")
     lines = [
         "# Check this job with `gpucg run FILE --dry-run`. Paths are relative to this file.",
         "data:",

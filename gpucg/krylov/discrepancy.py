@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
+from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +32,12 @@ class Discrepancy:
             ("gamma", "0 < gamma < 1", lambda gamma: 0 < gamma < 1),
             ("tau", "tau > 3/2", lambda tau: tau > 1.5),
         ):
-            value = getattr(self, name)
+            value: Any = getattr(self, name)
             if value is None and name in ("s", "D", "M"):
                 continue
-            if not (isinstance(value, Real) and abs(value) < 1e300 and holds(value)):  # type: ignore[no-untyped-call]
+            if not (
+                isinstance(value, (int, float, np.integer, np.floating)) and -1e300 < value < 1e300 and holds(value)
+            ):  # type: ignore[no-untyped-call]
                 raise ValueError(f"Discrepancy needs {condition}, but {name}={value!r}")
 
     def check(self, n: int, unlabelled: bool) -> None:

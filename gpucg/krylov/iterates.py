@@ -69,7 +69,12 @@ def partial_least_squares(lanczos: Lanczos) -> Iterator[Iterate]:
     """Minimise the Euclidean ‖b − A u‖ over the same space. Iterate m costs m products."""
     xp = lanczos.xp
     columns = (
-        (pivot.column.diagonal, pivot.column.below, _lengthen(xp.zeros_like(pivot.direction[..., 1:]), 1.0), pivot.sound)
+        (
+            pivot.column.diagonal,
+            pivot.column.below,
+            _lengthen(xp.zeros_like(pivot.direction[..., 1:]), 1.0),
+            pivot.sound,
+        )
         for pivot in cholesky(lanczos)
     )
     return _minimal_residual(lanczos.norm, columns)
@@ -82,7 +87,9 @@ def ridge(lanczos: Lanczos, shifts: Array) -> Iterator[Iterate]:
     yield iterate
     for pivot in cholesky(lanczos, shifts):
         c = _lengthen(iterate.coefficients) + (lanczos.norm * pivot.direction[..., 0])[..., None] * pivot.direction
-        iterate = Iterate(c, xp.where(pivot.sound, pivot.column.below * xp.abs(c[..., -1]), iterate.residual), pivot.sound)
+        iterate = Iterate(
+            c, xp.where(pivot.sound, pivot.column.below * xp.abs(c[..., -1]), iterate.residual), pivot.sound
+        )
         yield iterate
 
 

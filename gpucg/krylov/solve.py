@@ -38,7 +38,9 @@ class Solution:
     """(variants, problems, rows) on the host: the twins' held-out residuals."""
 
 
-def solve(system: System, method: Method, rules: Sequence[Rule], scales: Array, held: HeldOut, watch: Watch) -> Solution:
+def solve(
+    system: System, method: Method, rules: Sequence[Rule], scales: Array, held: HeldOut, watch: Watch
+) -> Solution:
     """Step until each problem's rule is content. Residuals are divided by `scales` before the rules see them."""
     lanczos = Lanczos(system)
     xp, choices = lanczos.xp, [Choice(0, None)] * len(rules)
@@ -82,7 +84,9 @@ def _models(lanczos: Lanczos, method: Method, choices: list[Choice], held: HeldO
     for step, iterate in enumerate(islice(method(lanczos), max(last, last_twin) + 1)):
         for p, choice in enumerate(choices):
             if 0 < step <= choice.step:
-                real[0, p, step - 1 : step if step < choice.step else last, :step] = iterate.coefficients[0, p, choice.shift]
+                real[0, p, step - 1 : step if step < choice.step else last, :step] = iterate.coefficients[
+                    0, p, choice.shift
+                ]
             if step == choice.twin_step:
                 twins[:, p, 0, :step] = iterate.coefficients[:, p, choice.shift]
     dtype, stages = np.float32 if system.rounding > 1e-10 else np.float64, []

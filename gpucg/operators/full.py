@@ -22,9 +22,9 @@ class FullSystem:
         runs: Runs,
         team: Team,
         whitener: Whitener | None = None,
-        shift: float = 0.0,
+        shift: Array | None = None,
     ) -> None:
-        """`product` gives this member's share of K times each row of an array."""
+        """`product` gives this member's share of K times each row of an array. `shift` is (problems, 1)."""
         self.product, self.team, self.whitener, self.shift = product, team, whitener, shift
         self.xp, self.rounding = runs.xp, float(np.finfo(dtype).eps)
         self.roots = self.xp.sqrt(runs.weights(slice(None)))
@@ -38,7 +38,7 @@ class FullSystem:
         fitted = self.team.sum(self.product((self.roots * dual).reshape(-1, dual.shape[-1]))).reshape(dual.shape)
         predictions = fitted.ravel()[self.held]
         fitted *= self.roots
-        if self.shift:
+        if self.shift is not None:
             fitted += self.shift * dual
         return self._contract(fitted), predictions
 

@@ -78,7 +78,9 @@ def checked_lengthscale(lengthscale: Any, features: int) -> Array:
     except (TypeError, ValueError):
         scales = np.empty(0)
     if scales.size not in (1, features) or not (np.isfinite(scales) & (scales > 0)).all():
-        raise ValueError(f"lengthscale={lengthscale!r} must be a positive number, or one for each of {features} features")
+        raise ValueError(
+            f"lengthscale={lengthscale!r} must be a positive number, or one for each of {features} features"
+        )
     return np.broadcast_to(scales, features).copy()
 
 

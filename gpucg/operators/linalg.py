@@ -14,7 +14,7 @@ def inverse_cholesky(matrices: Array) -> Array:
     """L⁻¹ with L Lᵀ = matrix, over any batch axes. By halves, so that matrix products do nearly all the work."""
     xp, size = namespace(matrices), matrices.shape[-1]
     if size <= (64 if on_device(matrices) else 24):
-        return xp.linalg.inv(xp.linalg.cholesky(matrices)) * xp.tri(size)
+        return xp.linalg.inv(xp.linalg.cholesky(matrices)) * xp.tri(size, dtype=matrices.dtype)
     half, out = size // 2, xp.zeros_like(matrices)
     first = out[..., :half, :half] = inverse_cholesky(matrices[..., :half, :half])
     below = matrices[..., half:, :half] @ first.swapaxes(-1, -2)
@@ -37,9 +37,9 @@ class Landmarks(NamedTuple):
     residual: float
     """The mean of k(x, x) that they leave unexplained."""
 
-    def features(self, profile: Profile, x: Array) -> Array:
+    def features(self, profile: Profile, x: Array, dtype: str = "float64") -> Array:
         flat = x.reshape(-1, x.shape[-1])
-        features = block(profile, self.points, flat).T @ self.inverse_factor.T
+        features = block(profile, self.points, flat, dtype).T @ self.inverse_factor.T.astype(dtype, copy=False)
         return features.reshape(*x.shape[:-1], len(self.points))
 
 

@@ -32,11 +32,13 @@ def launched_world() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise RuntimeError(f"This is one of {launched} ranks, which needs MPI. Install gpucg with its extra `mpi`. ({error})") from error
+        raise RuntimeError(
+            f"This is one of {launched} ranks, which needs MPI. Install gpucg with its extra `mpi`. ({error})"
+        ) from error
     if MPI.COMM_WORLD.size == 1:
         raise RuntimeError(
-            f"This is one of {launched} ranks, but its MPI library sees only one. Launch with the mpiexec of the library "
-            "that mpi4py loads, or give srun the matching --mpi= option."
+            f"This is one of {launched} ranks, but its MPI library sees only one. Launch with the mpiexec of the "
+            "library that mpi4py loads, or give srun the matching --mpi= option."
         )
     return MPI.COMM_WORLD
 
@@ -77,7 +79,9 @@ class Ranks(Team):
         self.neighbours = host.size
         # Ranks that the launcher bound to cores of their own keep them all, and those on the same cores divide them.
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        self._threads = max(1, thread_count() // (1 if "OMP_NUM_THREADS" in os.environ else host.allgather(cores).count(cores)))
+        self._threads = max(
+            1, thread_count() // (1 if "OMP_NUM_THREADS" in os.environ else host.allgather(cores).count(cores))
+        )
         if not obstacle("cupy"):
             cuda = sys.modules["cupy"].cuda
             cuda.Device(host.rank % cuda.runtime.getDeviceCount()).use()
@@ -106,7 +110,7 @@ class Ranks(Team):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """If every rank fails, each raises as usual. If only some do, the rest would wait for ever, so the job is ended."""
+        """If every rank fails, each raises as usual. Otherwise the rest would wait for ever, so the job is ended."""
         token = thread_cap.set(self._threads)
         try:
             yield

@@ -1,7 +1,8 @@
 """The regressions that share one fit's passes over the kernel.
 
 Runs form a grid of variants × problems. Variant 0 uses every row, and each other variant is a twin that leaves out
-one fold. A problem is one target; with unlabelled rows, each target may be posed both without and with them.
+one fold. A problem is one target, posed in one way. A target may be posed in two: without and with unlabelled rows,
+or under two ridges.
 """
 
 from dataclasses import dataclass
@@ -45,11 +46,12 @@ class Runs:
     def targets(self, rows: slice) -> Array:
         """(variants, problems, rows), or 1 for variants where they agree."""
         xp, y = self.xp, self._centred(rows)
+        y = xp.concatenate([y] * len(self.padded))
         if not self.unlabelled:
             return y[None]
         y = xp.concatenate([y, xp.zeros((len(y), self.unlabelled))], axis=1)
         gain = self.counts / self._labelled_counts[:, None]  # Theorem 2.3: the targets are (ñ/n)·(y, 0, …, 0)
-        return xp.asarray(gain)[:, :, None] * xp.concatenate([y] * len(self.padded))
+        return xp.asarray(gain)[:, :, None] * y
 
     def weights(self, rows: slice) -> Array:
         """(variants, problems, rows), or 1 for problems where they agree."""

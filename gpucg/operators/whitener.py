@@ -8,6 +8,7 @@ rest of L is then that restriction. So the first twin shares its factors with th
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from gpucg.operators.linalg import Landmarks, add_to_diagonal, inverse_cholesky
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, namespace, on_device
 from gpucg_kernels.dense import block
-from gpucg_kernels.formulas import Profile
+from gpucg_kernels.formulas import Profile, is_radial
 from gpucg_kernels.problem import Share
 from gpucg_kernels.threads import in_order, thread_count
 
@@ -40,7 +41,15 @@ class Whitener:
     """Each member of the team builds and applies the factors of its own leaves."""
 
     def __init__(
-        self, profile: Profile, x: Array, roots: Array, leaves: Array, landmarks: Landmarks, mu: float, dtype: str, team: Team
+        self,
+        profile: Profile,
+        x: Array,
+        roots: Array,
+        leaves: Array,
+        landmarks: Landmarks,
+        mu: float,
+        dtype: str,
+        team: Team,
     ) -> None:
         """`roots` is (variants, rows): the square roots of each variant's weights."""
         xp = namespace(x)
@@ -49,7 +58,8 @@ class Whitener:
         roots = xp.concatenate([roots, xp.zeros((len(roots), leaves.size - len(x)))], axis=1)
         self.groups = [slice(0, 2), *(slice(v, v + 1) for v in range(2, len(roots)))]
         self.factors = [
-            _Factors(profile, x, roots[variants], leaves[self.mine], landmarks, mu, dtype, team) for variants in self.groups
+            _Factors(profile, x, roots[variants], leaves[self.mine], landmarks, mu, dtype, team)
+            for variants in self.groups
         ]
 
     def expand(self, u: Array) -> Array:
@@ -76,7 +86,15 @@ class _Factors:
     """
 
     def __init__(
-        self, profile: Profile, x: Array, roots: Array, leaves: Array, landmarks: Landmarks, mu: float, dtype: str, team: Team
+        self,
+        profile: Profile,
+        x: Array,
+        roots: Array,
+        leaves: Array,
+        landmarks: Landmarks,
+        mu: float,
+        dtype: str,
+        team: Team,
     ) -> None:
         xp, (count, size), rank = namespace(x), leaves.shape, len(landmarks.points)
         self.xp, self.team, self.threaded = xp, team, not on_device(x)
@@ -85,23 +103,33 @@ class _Factors:
         self.active = (roots[:, self.order] > 0)[:, None]
         self.inverse, self.smooth = xp.empty((count, size, size), dtype), xp.empty((count, size, rank), dtype)
 
-        def build(part: slice) -> Array:
-            points, weights = x[self.order[part] % len(x)], roots[0][self.order[part]][:, :, None]
-            features = landmarks.features(profile, points)
-            rough = block(profile, points, points)
+        def build(part: slice, working: str) -> Array:
+            points, weights = x[self.order[part] % len(x)], roots[0][self.order[part]][:, :, None].astype(working)
+            features = landmarks.features(profile, points, working)
+            rough = block(profile, points, points, working)
             rough -= features @ features.swapaxes(1, 2)
             rough *= weights
             rough *= weights.swapaxes(1, 2)
             self.inverse[part] = inverse = inverse_cholesky(add_to_diagonal(rough, mu))
             self.smooth[part] = (inverse * weights.swapaxes(1, 2)) @ features
-            smooth = self.smooth[part].reshape(-1, rank).astype(float)
+            smooth = self.smooth[part].reshape(-1, rank).astype(working, copy=False)
             gram = smooth.T @ smooth
-            left_out = [smooth[(active[0] ^ self.active[0, 0])[part].ravel()] for active in self.active]
-            return xp.stack([gram - rows.T @ rows for rows in left_out])
+            left_out = (smooth[(active[0] ^ self.active[0, 0])[part].ravel()] for active in self.active[1:])
+            return xp.stack([gram, *(gram - rows.T @ rows for rows in left_out)])
 
+        def build_quickly(part: slice) -> Array:
+            # Rounding here only makes the preconditioner a little worse, unless it makes a block indefinite.
+            with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+                if rough_enough and np.isfinite(grams := build(part, "float32")).all():
+                    return grams
+            return build(part, "float64")
+
+        rough_enough = (
+            self.threaded and dtype == "float32" and is_radial(profile) and mu > 0.01 * float(roots.max()) ** 2
+        )
         step = max(1, (2**18 if self.threaded else 2**25) // (size * max(size, rank)))
         parts = [slice(start, start + step) for start in range(0, count, step)]
-        grams = team.sum(sum(in_order(build, parts, self.threaded), xp.zeros((len(roots), rank, rank))))
+        grams = team.sum(sum(in_order(build_quickly, parts, self.threaded), xp.zeros((len(roots), rank, rank))))
         # With C Cᵀ = I + GᵀG, W = C⁻ᵀ(C + I)⁻¹ makes I − G W Gᵀ a square root of (I + G Gᵀ)⁻¹.
         inverses = [inverse_cholesky(add_to_diagonal(gram, 1.0)) for gram in grams]
         self.middle = xp.stack([c.T @ xp.linalg.solve(add_to_diagonal(c.copy(), 1.0), c) for c in inverses])

@@ -20,7 +20,9 @@ MISSING = ("", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "nat",
 MISSING_NUMBER = ("none", "nil", "-", "--", "–", "—", "?", ".")
 """These could be real labels, but not real numbers or dates."""
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-NUMBER_LIKE = r"^['(<>~=\"]*[-+−]?\p{Sc}?\s?[-+−]?[.,]?\d[\d.,'’_\s\x{a0}\x{202f}]*([eE][+-]?\d+)?[\s\x{a0}]?[%\p{Sc})\"-]?$"
+NUMBER_LIKE = (
+    r"^['(<>~=\"]*[-+−]?\p{Sc}?\s?[-+−]?[.,]?\d[\d.,'’_\s\x{a0}\x{202f}]*([eE][+-]?\d+)?[\s\x{a0}]?[%\p{Sc})\"-]?$"
+)
 WITH_UNIT = r"^[-+]?\d[\d.,]*\s?[^\d\s]{1,6}$"
 DATES = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
@@ -32,7 +34,9 @@ DATE_LIKE = rf"^({'|'.join(DATES)})([T\s]|$)"
 
 
 def is_text(values: Any) -> bool:
-    return bool(pa.types.is_string(values.type) or pa.types.is_large_string(values.type) or pa.types.is_null(values.type))
+    return bool(
+        pa.types.is_string(values.type) or pa.types.is_large_string(values.type) or pa.types.is_null(values.type)
+    )
 
 
 def text(table: Table, name: str, notation: Notation, missing: Sequence[str] = ()) -> Any:
@@ -40,7 +44,9 @@ def text(table: Table, name: str, notation: Notation, missing: Sequence[str] = (
     try:
         values = pc.utf8_trim_whitespace(table.column(name).cast(pa.string()))
     except pa.ArrowException as error:
-        raise DataError(f"{table.source}, column {name!r} is of type {table.column(name).type}. List it in data.drop.") from error
+        raise DataError(
+            f"{table.source}, column {name!r} is of type {table.column(name).type}. List it in data.drop."
+        ) from error
     spellings = pa.array([*MISSING, *missing, *(word.strip().lower() for word in notation.missing)])
     return pc.if_else(pc.is_in(pc.utf8_lower(values), spellings), None, values)
 
@@ -51,6 +57,8 @@ def kind_of(table: Table, name: str, notation: Notation) -> Kind:
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
         return "date"
     if not is_text(values):
+        return "number"
+    if _clean_numbers(values) is not None:
         return "number"
     counts = pc.value_counts(text(table, name, notation, MISSING_NUMBER).drop_null())
     distinct, weights = counts.field("values"), counts.field("counts").to_numpy()
@@ -72,23 +80,33 @@ def numbers(table: Table, name: str, notation: Notation, remedy: str = "") -> Ar
     try:
         result = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowException as error:
-        raise DataError(f"{table.source}, column {name!r} is of type {values.type}, not numbers. List it in data.drop.") from error
+        raise DataError(
+            f"{table.source}, column {name!r} is of type {values.type}, not numbers. List it in data.drop."
+        ) from error
     if np.isinf(result).any():
         raise table.error(name, np.isinf(result).argmax(), "is infinite. Correct it, or list it in data.missing.")
     marks = [float(word) for word in notation.missing if re.match(NUMBER, word)]
     return np.where(np.isin(result, marks), np.nan, result) if marks else result
 
 
+def _clean_numbers(values: Any) -> Any:
+    """The quick way, for a column of nothing but numbers."""
+    try:
+        return values.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
 def _parse_numbers(table: Table, name: str, notation: Notation, remedy: str) -> Any:
-    if notation.decimal == "." and not notation.thousands and not notation.missing:
-        try:
-            return table.column(name).cast(pa.float64())  # a clean column needs none of what follows
-        except pa.ArrowInvalid:
-            pass
+    usual = notation.decimal == "." and not notation.thousands and not notation.missing
+    if usual and (clean := _clean_numbers(table.column(name))) is not None:
+        return clean
     values = pc.replace_substring(text(table, name, notation, MISSING_NUMBER), "−", "-")
     if mark := notation.thousands:
         group = r"[ \x{a0}\x{202f}]" if mark == " " else re.escape(mark)
-        grouped = pc.match_substring_regex(values, rf"^[+-]?\d{{1,3}}({group}\d{{2,3}})*{group}\d{{3}}([{notation.decimal}]\d*)?$")
+        grouped = pc.match_substring_regex(
+            values, rf"^[+-]?\d{{1,3}}({group}\d{{2,3}})*{group}\d{{3}}([{notation.decimal}]\d*)?$"
+        )
         values = pc.if_else(grouped, pc.replace_substring_regex(values, group, ""), values)
     if notation.decimal == ",":
         values = pc.replace_substring(pc.replace_substring(values, ".", "·"), ",", ".")
@@ -133,7 +151,9 @@ def date_format(table: Table, name: str, notation: Notation) -> str:
     best = [candidate for candidate, count in zip(formats, failures, strict=True) if count == min(failures)]
     if len(best) != 1:
         choices = " or ".join(map(repr, best or ["%d/%m/%y"]))
-        raise table.error(name, position, f"is a date that can be read in more than one way. Set data.date_format, such as {choices}.")
+        raise table.error(
+            name, position, f"is a date that can be read in more than one way. Set data.date_format, such as {choices}."
+        )
     return str(best[0])
 
 
@@ -143,7 +163,9 @@ def days(table: Table, name: str, notation: Notation, form: str) -> Array:
         values = text(table, name, notation, MISSING_NUMBER).to_pandas()
         moments = _parse_dates(values, form)
         if (wrong := (moments.isna() & values.notna()).to_numpy()).any():
-            raise table.error(name, wrong.argmax(), f"is not a date like {form}. Correct it, or set data.date_format or data.missing.")
+            raise table.error(
+                name, wrong.argmax(), f"is not a date like {form}. Correct it, or set data.date_format or data.missing."
+            )
     else:
         moments = pd.to_datetime(table.column(name).to_pandas(), utc=True)
     return ((moments - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)

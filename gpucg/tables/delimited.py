@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,9 @@ class Layout(NamedTuple):
     """Cells in most data rows, which a trailing separator can make differ from the header's."""
 
 
-def read_delimited(path: Path, notation: Notation, wanted: Sequence[str], note: Callable[[str], None]) -> Iterator[Table]:
+def read_delimited(
+    path: Path, notation: Notation, wanted: Sequence[str], note: Callable[[str], None]
+) -> Iterator[Table]:
     with _open(path) as file:
         head = file.read(HEAD_BYTES)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -57,10 +59,17 @@ def read_delimited(path: Path, notation: Notation, wanted: Sequence[str], note: 
     names, above = [str(i) for i in range(layout.width)], layout.header_line + notation.skip_rows
     options = {
         "read_options": pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=BATCH_BYTES, skip_rows_after_names=above, column_names=names, encoding=encoding.codec_info.name
+            use_threads=False,
+            block_size=BATCH_BYTES,
+            skip_rows_after_names=above,
+            column_names=names,
+            encoding=encoding.codec_info.name,
         ),
         "parse_options": pyarrow.csv.ParseOptions(
-            delimiter=layout.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_malformed
+            delimiter=layout.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=on_malformed,
         ),
         "convert_options": pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     }
@@ -78,7 +87,7 @@ def read_delimited(path: Path, notation: Notation, wanted: Sequence[str], note: 
             row = malformed[0]
             raise DataError(
                 f"{path}, line {row.number}: {row.actual_columns} cells where {row.expected_columns} were expected, in "
-                f"{row.text[:80]!r}. Look for a cut-off line, a footer, a stray quote or an unquoted {layout.delimiter!r}."
+                f"{row.text[:80]!r}. Look for a cut-off line, a footer, a stray quote or a stray separator."
             ) from error
         raise _not_text(path, notation) if isinstance(error, UnicodeError) or "UTF8" in str(error) else error from error
 
@@ -115,9 +124,17 @@ def _find_layout(text: str, notation: Notation, wanted: Sequence[str]) -> Layout
         for position, (line, row) in enumerate(used[:50]):
             width = Counter(len(below) for _, below in used[position + 1 :] or [(0, row)]).most_common(1)[0][0]
             named = max(index for index, cell in enumerate(row, 1) if cell)
-            score = (len(names & set(map(plain, row))), 2 * sum(map(bool, row)) > width > 1, abs(len(row) - width) <= 1, width)
+            score = (
+                len(names & set(map(plain, row))),
+                2 * sum(map(bool, row)) > width > 1,
+                abs(len(row) - width) <= 1,
+                width,
+            )
             if score[:3] > best_score[:3] or (score > best_score and best and delimiter != best.delimiter):
-                best, best_score = Layout(delimiter, row[: max(named, min(width, len(row)))], line, max(width, named)), score
+                best, best_score = (
+                    Layout(delimiter, row[: max(named, min(width, len(row)))], line, max(width, named)),
+                    score,
+                )
     return best
 
 
@@ -132,8 +149,10 @@ def _open(path: Path) -> Any:
 
 
 def _not_text(path: Path, notation: Notation) -> DataError:
-    return DataError(f"{path} is not {notation.encoding} text. Set data.encoding, for example to windows-1252, or save it as UTF-8.")
+    return DataError(
+        f"{path} is not {notation.encoding} text. Set data.encoding, for example to windows-1252, or save it as UTF-8."
+    )
 
 
-def _unknown(encoding: str) -> None:
+def _unknown(encoding: str) -> NoReturn:
     raise DataError(f"data.encoding: {encoding!r} is unknown. Try utf-8, utf-16 or windows-1252.")

@@ -12,6 +12,7 @@ from gpucg.tables import cells
 from gpucg.tables.cells import Kind
 from gpucg.tables.table import DataError, Notation, Table
 from gpucg_kernels.arrays import Array
+from gpucg_kernels.threads import in_order
 
 MOST_CATEGORIES = 64
 CYCLES = (365.2425, 7.0, 1.0)
@@ -38,13 +39,15 @@ class Column(BaseModel):
         kind = f"text, {len(self.categories)} categories" if self.kind == "text" else self.kind
         return f"{self.name}: {kind}{', has empty cells' * self.marks_gaps}"
 
-    def write(self, table: Table, notation: Notation, out: Array, note: Callable[[str], None]) -> None:
+    def write(self, table: Table, notation: Notation, out: Array) -> str | None:
+        """Fill this column's features. Returns a remark for the user, if there is one."""
+        remark = None
         if self.kind == "text":
             values = cells.text(table, self.name, notation)
             codes, gaps = self._codes(values), values.is_null().to_numpy(zero_copy_only=False)
             out[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
             if ((codes < 0) & ~gaps).any():
-                note(f"{table.source}, column {self.name!r}: some values are none of its {len(self.categories)} categories, and count as 'other'")
+                remark = f"{table.source}, column {self.name!r}: values outside its categories count as 'other'"
         else:
             values = _values(table, self.name, self.kind, notation, self.date_format)
             gaps = np.isnan(values)
@@ -56,6 +59,7 @@ class Column(BaseModel):
                 out[:, 1 + 2 * index], out[:, 2 + 2 * index] = np.cos(angle).round(9), np.sin(angle).round(9)
         if self.marks_gaps:
             out[:, -1] = gaps
+        return remark
 
     def _codes(self, values: Any) -> Array:
         """Each value's category, in another letter case if need be, or −1."""
@@ -81,9 +85,14 @@ class Encoding(BaseModel):
         return [slice(end - column.width, end) for column, end in zip(self.columns, ends, strict=True)]
 
     def features(self, table: Table, note: Callable[[str], None] = lambda _: None) -> Array:
-        out = np.zeros((len(table), self.spans[-1].stop))
-        for column, span in zip(self.columns, self.spans, strict=True):
-            column.write(table, self.notation, out[:, span], note)
+        spans = self.spans
+        out = np.zeros((len(table), spans[-1].stop), order="F")
+
+        def write(index: int) -> str | None:
+            return self.columns[index].write(table, self.notation, out[:, spans[index]])
+
+        for remark in filter(None, in_order(write, range(len(spans)), len(table) > 2000)):
+            note(remark)
         return out
 
     def transform(self, frame: Any) -> Array:
@@ -101,13 +110,18 @@ def learn_columns(
     return [column for column in columns if column]
 
 
-def _learn(table: Table, name: str, declared: Kind | None, notation: Notation, note: Callable[[str], None]) -> Column | None:
+def _learn(
+    table: Table, name: str, declared: Kind | None, notation: Notation, note: Callable[[str], None]
+) -> Column | None:
     kind, where = declared or cells.kind_of(table, name, notation), f"{table.source}, column {name!r}"
     if kind == "text":
         values = cells.text(table, name, notation)
         counts = sorted((-pair["counts"], pair["values"]) for pair in pc.value_counts(values.drop_null()).to_pylist())
         if not declared and len(counts) > max(20, (len(values) - values.null_count) / 2):
-            note(f"{where} looks like an ID ({len(counts):,} distinct values), so it is not a feature. Name it in data.id or data.drop.")
+            note(
+                f"{where} looks like an ID ({len(counts):,} distinct values), so it is not a feature. "
+                "Name it in data.id or data.drop."
+            )
             return None
         if len(counts) > MOST_CATEGORIES:
             note(f"{where} has {len(counts):,} distinct values. Only the {MOST_CATEGORIES} commonest are told apart.")
@@ -120,7 +134,14 @@ def _learn(table: Table, name: str, declared: Kind | None, notation: Notation, n
         note(f"{where} is empty, so it is not a feature")
         return None
     cycles = [c for c in CYCLES if kind == "date" and np.ptp(known) >= 2 * c and np.ptp(known % c) > 1e-6]
-    return Column(name=name, kind=kind, fill=np.median(known), marks_gaps=len(known) < len(values), date_format=form, cycles=cycles)
+    return Column(
+        name=name,
+        kind=kind,
+        fill=np.median(known),
+        marks_gaps=len(known) < len(values),
+        date_format=form,
+        cycles=cycles,
+    )
 
 
 def _values(table: Table, name: str, kind: Kind, notation: Notation, form: str) -> Array:

@@ -56,7 +56,7 @@ def array_batches(source: str, arrays: Mapping[str, Array], step: int = BATCH_RO
     if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(shape) not in (1, 2) for shape in shapes.values()):
         raise DataError(f"{source} must hold vectors and matrices with equally many rows, but has shapes {shapes}")
     for start in range(0, len(next(iter(arrays.values()))), step):
-        columns = {}
+        columns: dict[str, Array] = {}
         for name, array in arrays.items():
             part = array[start : start + step].astype(array.dtype.newbyteorder("="), copy=False)
             columns |= {name: part} if part.ndim == 1 else {f"{name}_{i}": column for i, column in enumerate(part.T)}

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -22,12 +23,12 @@ class Notation(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     encoding: str = "utf-8"
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     decimal: Literal[".", ","] = "."
     thousands: Literal[",", ".", " ", "'", "_"] | None = None
     missing: list[str] = []
     date_format: str | None = None
-    skip_rows: int = Field(0, ge=0)
+    skip_rows: int = Field(default=0, ge=0)
     """Rows just below the header that hold no data, such as units."""
 
 
@@ -54,7 +55,7 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return list(self.cells.column_names)
 
@@ -70,7 +71,8 @@ class Table:
         return found[0]
 
     def column(self, name: str) -> Any:
-        values = self.cells.column(self.find(name)).combine_chunks()
+        values = self.cells.column(self.find(name))
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
         return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
     def take(self, positions: Array) -> "Table":

@@ -1,4 +1,4 @@
-"""Blocks of a kernel matrix, formed in full in float64, on NumPy or CuPy arrays."""
+"""Blocks of a kernel matrix, formed in full from float64 distances, on NumPy or CuPy arrays."""
 
 from scipy.spatial.distance import cdist
 
@@ -17,10 +17,10 @@ def exact_block(profile: Profile, x: Array, z: Array, weights: Array | None = No
     return profile(-2 * ((x.astype(float) if squares is None else x * squares) @ z.T), namespace(x))
 
 
-def block(profile: Profile, x: Array, z: Array) -> Array:
+def block(profile: Profile, x: Array, z: Array, dtype: str = "float64") -> Array:
     """k(x_i, z_j), quickly, over any leading batch axes."""
     r2 = squared_distances(x, z) if is_radial(profile) else -2 * x @ z.swapaxes(-1, -2)
-    return profile(r2, namespace(x))
+    return profile(r2.astype(dtype, copy=False), namespace(x))
 
 
 def diagonal(profile: Profile, x: Array) -> Array:

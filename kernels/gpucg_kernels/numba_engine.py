@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from gpucg_kernels.arrays import Array, padded, round_up
-from gpucg_kernels.numba_kernel import ROWS, Spec, compile_strip, register_shape
+from gpucg_kernels.numba_kernel import FLUSH_ROWS, ROWS, Spec, compile_strip, register_shape
 from gpucg_kernels.problem import Problem, Progress
 from gpucg_kernels.strips import Strip, add_up, cut
 
-CACHE_BYTES = 2**18
-"""Panels that take this much stay in a core's second-level cache while rows pass by."""
-BLOCK_COLUMNS = 1024
+CACHE_BYTES = 24 * 1024
+"""Most of a first-level cache."""
 STRIP_WORK = 2**29
 """Entries times operations per entry: some milliseconds, so that threads balance and Ctrl-C is prompt."""
 
@@ -51,7 +50,7 @@ class NumbaEngine:
         kernel, dtype, panel = compile_strip(self.spec), self.rows.dtype, self.spec.panel
         v_panels = to_panels(v.T, panel, dtype)
         column_bytes = (self.rows.shape[1] + 2 * len(v)) * dtype.itemsize
-        block = max(1, min(CACHE_BYTES // column_bytes, BLOCK_COLUMNS) // panel)
+        block = max(1, CACHE_BYTES // column_bytes // panel)
 
         def run(strip: Strip) -> tuple[Array, Array]:
             top, bottom, left, right, mirror = strip
@@ -59,7 +58,10 @@ class NumbaEngine:
             first, first_mirrored, end = (-(-column // panel) for column in (left, mirror, right))
             sums, mirrored = np.zeros((len(v), len(rows))), np.zeros((len(v), (end - first_mirrored) * panel))
             v_rows = v[:, top : bottom if mirror < right else top].astype(dtype, order="C")
-            scratch = aligned_zeros((ROWS, len(v), self.spec.lanes), dtype), aligned_zeros((block, len(v), panel), dtype)
+            scratch = (
+                aligned_zeros((min(FLUSH_ROWS, len(rows)), len(v), self.spec.lanes), dtype),
+                aligned_zeros((block, len(v), panel), dtype),
+            )
             points = rows, self.panels[first:end], self.weights
             kernel(*points, v_panels[first:end], v_rows, *scratch, first_mirrored - first, sums, mirrored)
             return sums[:, : bottom - top], mirrored[:, : right - mirror]

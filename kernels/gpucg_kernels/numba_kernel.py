@@ -22,8 +22,8 @@ from gpucg_kernels import simd as simd_module
 from gpucg_kernels.simd import Simd
 
 ROWS = 4
-FLUSH_ROWS = 256
-"""Mirrored sums move to float64 after this many rows."""
+FLUSH_ROWS, FLUSH_COLUMNS = 256, 4096
+"""Sums move to float64 after this many terms."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def emit_tile(spec: Spec, context: Any, builder: Any, signature: Any, arguments:
         c = column.index
         values = [simd.load(at(v, p, c, offset)) for offset in offsets]
         for r in range(ROWS):
-            sums = at(lane_sums, r, c, 0)
+            sums = at(lane_sums, builder.urem(row_indices[r], i.type(FLUSH_ROWS)), c, 0)
             simd.store(sums, sum((a * b for a, b in zip(k[r], values, strict=True)), simd.load(sums)))
         with builder.if_then(mirror):
             values = [simd.broadcast(at(v_rows, c, row)) for row in row_indices]
@@ -118,25 +118,32 @@ def compile_strip(spec: Spec) -> Callable[..., None]:
 
     def strip(rows: Any, panels: Any, weights: Any, v: Any, v_rows: Any, lane_sums: Any, back: Any,
               first_mirrored: int, sums: Any, mirrored: Any) -> None:  # fmt: skip
+        block = len(back)  # as many panels as stay in the first-level cache while the rows pass by
         for top in range(0, len(rows), FLUSH_ROWS):
-            for left in range(0, len(panels), len(back)):  # as many panels as stay in cache
-                right = min(left + len(back), len(panels))
-                for i in range(top, min(top + FLUSH_ROWS, len(rows)), ROWS):
+            bottom, unflushed = min(top + FLUSH_ROWS, len(rows)), 0
+            for left in range(0, len(panels), block):
+                right = min(left + block, len(panels))
+                for i in range(top, bottom, ROWS):
                     for p in range(left, right):
-                        tile(text, rows, panels, weights, v, v_rows, lane_sums, back, i, p, p - left, p >= first_mirrored)
-                    for r in range(ROWS):
-                        for c in range(len(sums)):
-                            total = 0.0
-                            for lane in range(lanes):
-                                total += lane_sums[r, c, lane]
-                                lane_sums[r, c, lane] = 0
-                            sums[c, i + r] += total
+                        tile(
+                            text, rows, panels, weights, v, v_rows, lane_sums, back, i, p, p - left, p >= first_mirrored
+                        )
                 for p in range(max(left, first_mirrored), right):
                     for c in range(len(sums)):
                         target, source = mirrored[c, (p - first_mirrored) * panel :], back[p - left, c]
                         for j in range(panel):
                             target[j] += source[j]
                             source[j] = 0
+                unflushed += block * panel
+                if unflushed >= FLUSH_COLUMNS or right == len(panels):
+                    unflushed = 0
+                    for i in range(top, bottom):
+                        for c in range(len(sums)):
+                            total = 0.0
+                            for lane in range(lanes):
+                                total += lane_sums[i - top, c, lane]
+                                lane_sums[i - top, c, lane] = 0
+                            sums[c, i] += total
 
     # A name per spec gives each its own cache files, so processes that compile at once cannot mix them up.
     sources = Path(simd_module.__file__).read_bytes()

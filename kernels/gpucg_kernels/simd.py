@@ -79,7 +79,7 @@ class Simd:
         shifted = x + magic
         rest = x - (shifted - magic)
         nodes = np.polynomial.chebyshev.chebpts1(64) / 2
-        powers = range(1, 6 if self.single else 12)
+        powers = range(1, 6 if self.single else 10)  # errors of 1e-7 and 2e-14
         series = np.polynomial.polynomial.polyfit(nodes, np.expm1(nodes * math.log(2)), powers, w=2**-nodes)
         fraction = self._polynomial(rest, [1.0, *series[1:]])
         bits = builder.add(self._bits(fraction), builder.shl(self._bits(shifted), self._integer(mantissa)))

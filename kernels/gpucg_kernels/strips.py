@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from gpucg_kernels.arrays import Array, namespace, on_device, round_up
 from gpucg_kernels.problem import Problem, Progress
-from gpucg_kernels.threads import in_order
+from gpucg_kernels.threads import in_order, thread_count
 
 UNIT = 256
 """Strips begin at multiples of this."""
 THREAD_WORTHY_ENTRIES = 2**21
+BATCH_ENTRIES = 2**24
 
 
 class Strip(NamedTuple):
@@ -45,11 +46,18 @@ def add_up(
     """`run` gives a strip's sums for its rows and for its mirrored columns, one row of each per row of `v`."""
     out = namespace(v).zeros((len(v), rows))
     threaded = not on_device(v) and rows * v.size >= THREAD_WORTHY_ENTRIES
-    for done, (sums, mirrored) in enumerate(in_order(run, strips, threaded)):
-        top, bottom, _, right, mirror = strips[done]
-        out[:, top:bottom] += sums
-        if mirror < right:
-            out[:, mirror:right] += mirrored
+    # Handing work to a thread costs as much as a few hundred thousand entries, so small strips go in batches.
+    size = (
+        max(1, min(len(strips) // (6 * thread_count()), BATCH_ENTRIES * len(strips) // (rows * v.shape[1])))
+        if threaded
+        else 1
+    )
+    batches = [strips[start : start + size] for start in range(0, len(strips), size)]
+    for done, results in enumerate(in_order(lambda batch: list(map(run, batch)), batches, threaded)):
+        for (top, bottom, _, right, mirror), (sums, mirrored) in zip(batches[done], results, strict=True):
+            out[:, top:bottom] += sums
+            if mirror < right:
+                out[:, mirror:right] += mirrored
         if progress:
-            progress((done + 1) / len(strips))
+            progress((done + 1) / len(batches))
     return out

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -65,15 +65,34 @@ def in_order(function: Callable[[T], U], items: Sequence[T], threaded: bool = Tr
     if threads <= 1:
         yield from map(function, items)
         return
+    pool, pending, submitted = _helpers(thread_count() - 1, os.getpid()), deque[Future[U]](), 0
     with serial_blas():
-        pool = ThreadPoolExecutor(threads)
-        pending: deque[Future[U]] = deque()
         try:
-            for item in items:
-                pending.append(pool.submit(function, item))
-                if len(pending) > 3 * threads:
-                    yield pending.popleft().result()
-            while pending:
+            for first in range(len(items)):
+                while submitted < min(len(items), first + 4 * threads):
+                    pending.append(pool.submit(function, items[submitted]))
+                    submitted += 1
+                # This thread takes back work that no helper has begun. Sleeping and waking would cost more.
+                for ahead in range(len(pending)):
+                    if pending[0].done():
+                        break
+                    if pending[ahead].cancel():
+                        pending[ahead] = _done(function, items[first + ahead])
                 yield pending.popleft().result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in pending if not future.cancel()])
+
+
+def _done(function: Callable[[T], U], item: T) -> Future[U]:
+    future = Future[U]()
+    try:
+        future.set_result(function(item))
+    except Exception as error:  # raised in its turn, so that the same error always comes first
+        future.set_exception(error)
+    return future
+
+
+@cache
+def _helpers(count: int, process: int) -> ThreadPoolExecutor:
+    """Kept between calls, and shared by concurrent fits. A forked process gets its own."""
+    return ThreadPoolExecutor(count, "gpucg")

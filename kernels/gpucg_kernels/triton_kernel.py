@@ -6,56 +6,65 @@ tile also serves the streamed points, whose sums need only two shuffles within a
 atomics in fixed point, so their order cannot change the result.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+Pair = Any
+"""Two tensors, usually the high and low float16 halves of one."""
+
 
 @triton.jit
-def real(literal):
+def real(literal: float) -> float:
     return literal
 
 
 @triton.jit
-def sqrt(x):
+def sqrt(x: tl.tensor) -> tl.tensor:
     # The dot form can round a zero distance below zero, and an absolute value is free.
     return tl.sqrt(tl.abs(x))
 
 
 @triton.jit
-def exp2(x):
+def exp2(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x)
 
 
 @triton.jit
-def log2(x):
+def log2(x: tl.tensor) -> tl.tensor:
     return tl.log2(tl.abs(x))
 
 
 @triton.jit
-def load_rows(points, first, ROWS: tl.constexpr, STRIDE: tl.constexpr, start, WIDTH: tl.constexpr):
+def load_rows(
+    points: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr, start: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     corner = points + first.to(tl.int64) * STRIDE + start
     return tl.load(corner + tl.arange(0, ROWS)[:, None] * STRIDE + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
-def load_split(points, first, ROWS: tl.constexpr, STRIDE: tl.constexpr, start, WIDTH: tl.constexpr):
+def load_split(
+    points: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr, start: tl.tensor, WIDTH: tl.constexpr
+) -> Pair:
     high = load_rows(points, first, ROWS, STRIDE, start, WIDTH)
     return high, load_rows(points, first, ROWS, STRIDE, start + WIDTH, WIDTH)
 
 
 @triton.jit
-def split(x):
+def split(x: tl.tensor) -> Pair:
     high = x.to(tl.float16)
     return high, (x - high.to(tl.float32)).to(tl.float16)
 
 
 @triton.jit
-def transposed(pair):
+def transposed(pair: Pair) -> Pair:
     return tl.trans(pair[0]), tl.trans(pair[1])
 
 
 @triton.jit
-def split_dot(a, b, total):
+def split_dot(a: Pair, b: Pair, total: tl.tensor) -> tl.tensor:
     """total + a bᵀ for (high, low) pairs. The small terms go first, since tensor cores truncate as they add."""
     total = tl.dot(a[1], tl.trans(b[0]), total)
     total = tl.dot(a[0], tl.trans(b[1]), total)
@@ -63,30 +72,30 @@ def split_dot(a, b, total):
 
 
 @triton.jit
-def thread_rows(x, BM: tl.constexpr, BN: tl.constexpr):
+def thread_rows(x: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> Pair:
     """Rows 0-7 and 8-15 of every 16, which is the pair that one thread holds of a tensor core's output."""
     return tl.split(tl.permute(tl.reshape(x, (BM // 16, 2, 8, BN)), (0, 2, 3, 1)))
 
 
 @triton.jit
-def add_fixed(out, sums, unit, mask):
+def add_fixed(out: tl.tensor, sums: tl.tensor, unit: tl.tensor, mask: tl.tensor) -> None:
     tl.atomic_add(out, (sums * unit).to(tl.int64), mask=mask, sem="relaxed")
 
 
 @triton.jit
 def product(
-    streamed,
-    resident,
-    weights,
-    v,
-    out,
-    n_streamed,
-    n_resident,
-    span,
-    first_block,
-    block_stride,
-    unit,
-    lift,
+    streamed: tl.tensor,
+    resident: tl.tensor,
+    weights: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    n_streamed: tl.tensor,
+    n_resident: tl.tensor,
+    span: tl.tensor,
+    first_block: tl.tensor,
+    block_stride: tl.tensor,
+    unit: tl.tensor,
+    lift: tl.tensor,
     PROFILE: tl.constexpr,
     SYMMETRIC: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -97,7 +106,7 @@ def product(
     TAIL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-):
+) -> None:
     """With 16 columns or more, K meets V on the tensor cores too, and the tile is [resident, streamed]."""
     STRIDE: tl.constexpr = 2 * CHUNKS * CHUNK + TAIL
     MANY: tl.constexpr = COLUMNS >= 16
@@ -171,7 +180,7 @@ def product(
             for c in tl.static_range(COLUMNS):
                 w = tl.load(v + c * v_stride + first + m)
                 w_upper, w_lower = thread_rows(tl.broadcast_to(w[:, None], (BM, BN)), BM, BN)
-                updated += (sums[c] + upper * w_upper + lower * w_lower,)
+                updated += (sums[c] + upper * w_upper + lower * w_lower,)  # type: ignore[assignment]
                 if SYMMETRIC:
                     back = tl.sum(k * v_resident[c][None, :], axis=1)
                     add_fixed(out + c * out_stride + first + m, back, unit, mirrored)

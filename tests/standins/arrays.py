@@ -51,7 +51,11 @@ class ndarray:
         raise TypeError("a device array was copied to the host implicitly")
 
     def __getattr__(self, name):
-        if name.startswith("_") or name in ("values", "tolist", "item") or (real_cupy and not hasattr(real_cupy.ndarray, name)):
+        if (
+            name.startswith("_")
+            or name in ("values", "tolist", "item")
+            or (real_cupy and not hasattr(real_cupy.ndarray, name))
+        ):
             raise AttributeError(name)
         value = getattr(self.values, name)
         return on_device(value) if callable(value) else wrap(value)
@@ -102,7 +106,9 @@ def make_module():
     cupy = Module("cupy", np, real_cupy)
     cupy.ndarray, cupy.linalg = ndarray, Module("cupy.linalg", np.linalg, real_cupy and real_cupy.linalg)
     cupy.array = lambda value, dtype=None: wrap(np.array(unwrap(value, host_allowed=True), dtype))
-    cupy.asarray = lambda value, dtype=None: value if isinstance(value, ndarray) and dtype is None else cupy.array(value, dtype)
+    cupy.asarray = lambda value, dtype=None: (
+        value if isinstance(value, ndarray) and dtype is None else cupy.array(value, dtype)
+    )
     waiting = SimpleNamespace(synchronize=lambda: None)
     device = SimpleNamespace(id=0, compute_capability="90", mem_info=(2**33, 2**33), use=lambda: None, **vars(waiting))
     cupy.cuda = SimpleNamespace(

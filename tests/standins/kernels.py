@@ -28,7 +28,10 @@ AFTER = """
 real yj[49152 / sizeof(real)];
 static long long *a;
 static int running;
-static void thread() { product(a[0], a[1], (real *)a[2], (real *)a[3], (real *)a[4], (real *)a[5], (real *)a[6]); running--; }
+static void thread() {
+  product(a[0], a[1], (real *)a[2], (real *)a[3], (real *)a[4], (real *)a[5], (real *)a[6]);
+  running--;
+}
 extern "C" void launch(int grid_x, int grid_y, int block, long long *arguments) {
   const int stack = 1 << 17;
   static std::vector<char> stacks(128 * stack);
@@ -89,6 +92,8 @@ def interpret(variant, device):
     from gpucg_kernels.triton_kernel import product
 
     def launch(grid, arguments):
-        product[grid](*(a.item() if isinstance(a, np.generic) else Pointer(_memory(a)) for a in arguments), **variant.constants())
+        product[grid](
+            *(a.item() if isinstance(a, np.generic) else Pointer(_memory(a)) for a in arguments), **variant.constants()
+        )
 
     return launch

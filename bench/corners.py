@@ -1,0 +1,113 @@
+"""Find the slowest corners: cross the settings and interfaces, and rank the cells by time beyond their products."""
+
+import tempfile
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.common import Row, best_time, timed
+from bench.jobs import command, write_job
+from bench.runner import run_parts
+from gpucg import KernelCGRegressor, KernelOperator
+from gpucg_kernels.arrays import Array
+from gpucg_kernels.formulas import PROFILES
+
+AXES: dict[str, list[Any]] = {
+    "kernel": list(PROFILES),
+    "dtype": ["float32", "float64"],
+    "d": [1, 6, 40, 300],
+    "targets": [1, 1, 12],
+    "solver": ["plain", "preconditioned", "projected"],
+}
+SIZES = {100: 6, 3000: 12, 40_000: 12, 400_000: 3}
+"""Rows, and how many cells to draw at that size."""
+
+
+def data(n: int, d: int, targets: int) -> tuple[Array, Array]:
+    random = np.random.default_rng((n, d))
+    X = random.standard_t(6, (n, d))
+    return X, np.tanh(X @ random.standard_normal((d, 4)) / d**0.5) @ random.standard_normal(
+        (4, targets)
+    ) + 0.2 * random.standard_normal((n, targets))
+
+
+def cell(
+    n: int, kernel: str, dtype: str, d: int, targets: int, solver: str, with_job: bool
+) -> dict[str, tuple[float, float]]:
+    """Per interface, its seconds and those of its kernel products."""
+    X, y = data(n, d, targets)
+    settings: dict[str, Any] = {"kernel": kernel, "dtype": dtype, "solver": solver, "max_iter": 20} | (
+        {"n_centers": 1000} if solver == "projected" else {}
+    )
+    model = KernelCGRegressor(**settings)
+    model.fit(X[:100], y[:100])
+    fit, predict = timed(partial(model.fit, X, y))[0], best_time(partial(model.predict, X), 2)
+    x, z = model.model_.geometry(X).astype(dtype), model.model_.points.astype(dtype)
+    build, K = timed(partial(KernelOperator, x, z, kernel=kernel))
+    product = best_time(partial(K.dot, model.dual_coef_), 2)
+    square = K if solver == "projected" else KernelOperator(x, kernel=kernel)
+    runs = targets * (1 + min(10, -(-5000 // n)))
+    passes = (
+        model.n_passes_ * (1 + (solver == "projected")) * best_time(partial(square.dot, np.ones((len(z), runs))), 2)
+    )
+    times = {"operator": (build + product, product), "fit": (fit, passes), "predict": (predict, product)}
+    if with_job:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            times["gpucg run"] = timed(partial(command, "run", write_job(folder, X, y, settings)))[0], passes
+            times["gpucg predict"] = (
+                timed(
+                    partial(command, "predict", folder / "out/model.npz", folder / "train.csv", "-o", folder / "p.csv")
+                )[0],
+                product,
+            )
+    return times
+
+
+def ranking(options: Namespace) -> Iterator[Row]:
+    """Seconds beyond the products, worst first for each interface. Every fit learns its length scales."""
+    random, found = np.random.default_rng(0), list[tuple[str, float, str]]()
+    warnings.simplefilter("ignore")
+    for n, count in ({100: 1} if options.toy else SIZES).items():
+        columns = {axis: random.permutation(np.resize(np.arange(len(values)), count)) for axis, values in AXES.items()}
+        for index in range(count):
+            choice: dict[str, Any] = {axis: values[columns[axis][index]] for axis, values in AXES.items()} | (
+                {"solver": "projected"} if n > 10**5 else {}
+            )
+            for interface, (seconds, products) in cell(n, **choice, with_job=index % 3 == 1).items():
+                found.append(
+                    (
+                        interface,
+                        seconds - products,
+                        f"{seconds / products:.3g}x its products; n={n} {' '.join(map(str, choice.values()))}",
+                    )
+                )
+    for interface in dict.fromkeys(name for name, *_ in found):
+        for _, gap, detail in sorted((entry for entry in found if entry[0] == interface), reverse=True)[:4]:
+            yield Row(interface, gap, detail=detail)
+
+
+def small(options: Namespace) -> Iterator[Row]:
+    """Small work, once warm."""
+    for d in (3, 20):
+        X, y = data(100 if options.toy else 1000, d, 1)
+        model = KernelCGRegressor()
+        yield Row(f"default fit, n = 1,000, d = {d}: seconds", best_time(partial(model.fit, X, y[:, 0])), "<= 1")
+        yield Row("one prediction: ms", 1e3 * best_time(partial(model.predict, X[:1]), 100), "<= 1")
+    X, y = data(100 if options.toy else 40_000, 8, 1)
+    yield Row(
+        "one prediction from 40,000 rows: ms",
+        1e3 * best_time(partial(model.fit(X, y[:, 0]).predict, X[:1]), 100),
+        "<= 1",
+    )
+
+
+PARTS = {small: 120, ranking: 3600}
+
+if __name__ == "__main__":
+    raise SystemExit(run_parts("corners", __doc__, PARTS))
