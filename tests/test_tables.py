@@ -140,10 +140,11 @@ def test_ambiguous_files_name_the_setting_that_resolves_them(tmp_path, content, 
         (FRAME.assign(day="01/02/2024").to_csv(index=False), "more than one way.*data.date_format"),
         (FRAME.assign(size=FRAME["size"].map("${}".format)).to_csv(index=False), r"'\$\d.*is not a number"),
         (CLEAN.replace("red", '"red', 1), "stray quote|quote"),
+        (CLEAN.replace("red", '"red', 2), "stray quote"),
         (HEADER, "no rows"),
         ("", "empty"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_bad_files_are_refused_by_cause(tmp_path, content, message):
     with pytest.raises(DataError, match=message):

@@ -17,7 +17,7 @@ from gpucg.operators.full import FullSystem, StoredKernel
 from gpucg.operators.projected import ProjectedSystem, Stream
 from gpucg.operators.runs import Runs
 from gpucg.operators.system import System
-from gpucg.operators.whitener import Whitener, split_into_leaves
+from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
 from gpucg_kernels.arrays import Array, move
 
 BRACKET = (0.5, 3.0)
@@ -75,7 +75,7 @@ def _full(task: Task, plan: Plan, centres: Centres, runs: Runs) -> tuple[System,
         )
         roots = task.xp.sqrt(runs.weights(slice(None))[:, 0])
         mu = max(plan.shift + RESIDUAL_SHARE * landmarks.residual, 1e-9)
-        whitener = Whitener(task.profile, task.points, roots, leaves, landmarks, mu, plan.dtype, team)
+        whitener = Whitener(Recipe(task.profile, task.points, landmarks, mu, plan.dtype), roots, leaves, team)
         shift = task.xp.asarray(np.repeat(BRACKET if plan.bracket else 1, runs.y.shape[1])[:, None] * plan.shift)
     product = partial(task.full_product(plan.dtype, plan.route), progress=task.display.within)
     return FullSystem(product, plan.dtype, runs, team, whitener, shift), task.points

@@ -7,7 +7,7 @@ import numpy as np
 from gpucg.fitting.plan import Plan
 from gpucg.fitting.task import Task
 from gpucg.operators.linalg import Landmarks, PivotedCholesky, add_to_diagonal, inverse_cholesky
-from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.arrays import Array, squared_norms, to_host
 from gpucg_kernels.dense import diagonal
 from gpucg_kernels.threads import in_order, threaded_blas
 
@@ -73,9 +73,7 @@ class Centres:
         def scan(start: int) -> None:
             x = task.geometry(task.data.take(rows[start : start + step], task.xp).x)
             features = landmarks.features(profile, x)
-            unexplained[start : start + step] = to_host(
-                diagonal(profile, x) - task.xp.einsum("ij,ij->i", features, features)
-            )
+            unexplained[start : start + step] = to_host(diagonal(profile, x) - squared_norms(features))
 
         list(in_order(scan, team.mine(range(0, len(rows), step)), not task.size.device))
         # A low power finds the outliers, yet keeps the weights even enough to estimate ΦᵀWΦ.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
-from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_host
 from gpucg_kernels.dense import block, diagonal, squared_distances
 from gpucg_kernels.formulas import Profile
 from gpucg_kernels.threads import in_order
@@ -39,7 +39,7 @@ class Neighbours:
     def __init__(self, points: Array) -> None:
         self.xp = namespace(points)
         self.points = points - points.mean(axis=0)
-        self.half_norms = self.xp.einsum("ij,ij->i", self.points, self.points) / 2
+        self.half_norms = squared_norms(self.points) / 2
 
     def blocks(self, seed: tuple[int, ...], count: int, size: int, spread: float = 1.0) -> Array:
         """(count, size) row numbers: each block is drawn from the `spread` · `size` rows nearest a random one."""

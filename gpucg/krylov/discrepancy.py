@@ -1,10 +1,20 @@
 """The threshold of the paper's Theorems 2.2 and 2.3."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+CONDITIONS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "r": ("r > 0", lambda r: r > 0),
+    "s": ("0 < s ≤ 1", lambda s: 0 < s <= 1),
+    "D": ("D ≥ 1", lambda D: D >= 1),
+    "M": ("M > 0", lambda M: M > 0),
+    "gamma": ("0 < gamma < 1", lambda gamma: 0 < gamma < 1),
+    "tau": ("tau > 3/2", lambda tau: tau > 1.5),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,20 +34,10 @@ class Discrepancy:
     tau: float = 2.0
 
     def __post_init__(self) -> None:
-        for name, condition, holds in (
-            ("r", "r > 0", lambda r: r > 0),
-            ("s", "0 < s ≤ 1", lambda s: 0 < s <= 1),
-            ("D", "D ≥ 1", lambda D: D >= 1),
-            ("M", "M > 0", lambda M: M > 0),
-            ("gamma", "0 < gamma < 1", lambda gamma: 0 < gamma < 1),
-            ("tau", "tau > 3/2", lambda tau: tau > 1.5),
-        ):
+        for name, (condition, holds) in CONDITIONS.items():
             value: Any = getattr(self, name)
-            if value is None and name in ("s", "D", "M"):
-                continue
-            if not (
-                isinstance(value, (int, float, np.integer, np.floating)) and -1e300 < value < 1e300 and holds(value)
-            ):  # type: ignore[no-untyped-call]
+            estimated = value is None and name in ("s", "D", "M")
+            if not (estimated or (isinstance(value, (int, float, np.number)) and holds(value) and value < 1e300)):
                 raise ValueError(f"Discrepancy needs {condition}, but {name}={value!r}")
 
     def check(self, n: int, unlabelled: bool) -> None:

@@ -11,6 +11,8 @@ from gpucg_kernels.arrays import Array, namespace
 
 BLOCK = 16
 """Vectors are stored in blocks of this many, so that the basis grows without being copied."""
+LONG = 2**14
+"""Longer vectors go one run at a time, since a batched product gives each run only a small part of a GPU."""
 
 
 class Column(NamedTuple):
@@ -46,7 +48,11 @@ class Stack:
     def project_out(self, w: Array) -> None:
         for index, block in enumerate(self.blocks):
             block = block[:, :, : self.size - index * BLOCK]
-            w -= ((block @ w[..., None]).swapaxes(2, 3) @ block)[:, :, 0]
+            if w.shape[-1] < LONG:
+                w -= ((block @ w[..., None]).swapaxes(2, 3) @ block)[:, :, 0]
+                continue
+            for run in np.ndindex(w.shape[:2]):
+                w[run] -= (block[run] @ w[run]) @ block[run]
 
 
 class Lanczos:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_host
 from gpucg_kernels.dense import block, diagonal
 from gpucg_kernels.formulas import Profile
 
@@ -75,7 +75,7 @@ class PivotedCholesky:
             rows[xp.arange(len(chosen)), index] += self.jitter
             rows -= factor[:done, index].T @ factor[:done]
             new = factor[done : done + len(chosen)] = xp.asarray(inverse) @ rows
-            self.left -= to_host(xp.einsum("ij,ij->j", new, new))
+            self.left -= to_host(squared_norms(new.T))
             self.left[chosen] = 0
             self.pivots += chosen.tolist()
         self.factor = factor[: len(self.pivots)]

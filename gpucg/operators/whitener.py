@@ -9,6 +9,7 @@ rest of L is then that restriction. So the first twin shares its factors with th
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,30 +38,25 @@ def split_into_leaves(x: Array, leaf: int) -> Array:
     return order
 
 
+class Recipe(NamedTuple):
+    profile: Profile
+    x: Array
+    landmarks: Landmarks
+    mu: float
+    dtype: str
+
+
 class Whitener:
     """Each member of the team builds and applies the factors of its own leaves."""
 
-    def __init__(
-        self,
-        profile: Profile,
-        x: Array,
-        roots: Array,
-        leaves: Array,
-        landmarks: Landmarks,
-        mu: float,
-        dtype: str,
-        team: Team,
-    ) -> None:
+    def __init__(self, recipe: Recipe, roots: Array, leaves: Array, team: Team) -> None:
         """`roots` is (variants, rows): the square roots of each variant's weights."""
-        xp = namespace(x)
+        x, xp = recipe.x, namespace(recipe.x)
         self.team, self.xp, self.rows, self.leaves = team, xp, len(x), leaves.shape
         self.mine = team.share.of(len(leaves))
         roots = xp.concatenate([roots, xp.zeros((len(roots), leaves.size - len(x)))], axis=1)
         self.groups = [slice(0, 2), *(slice(v, v + 1) for v in range(2, len(roots)))]
-        self.factors = [
-            _Factors(profile, x, roots[variants], leaves[self.mine], landmarks, mu, dtype, team)
-            for variants in self.groups
-        ]
+        self.factors = [_Factors(recipe, roots[variants], leaves[self.mine], team) for variants in self.groups]
 
     def expand(self, u: Array) -> Array:
         """S u, for as many leading variants as `u` has."""
@@ -85,17 +81,8 @@ class _Factors:
     Vectors come and go as (variants, problems, leaves, rows in a leaf).
     """
 
-    def __init__(
-        self,
-        profile: Profile,
-        x: Array,
-        roots: Array,
-        leaves: Array,
-        landmarks: Landmarks,
-        mu: float,
-        dtype: str,
-        team: Team,
-    ) -> None:
+    def __init__(self, recipe: Recipe, roots: Array, leaves: Array, team: Team) -> None:
+        profile, x, landmarks, mu, dtype = recipe
         xp, (count, size), rank = namespace(x), leaves.shape, len(landmarks.points)
         self.xp, self.team, self.threaded = xp, team, not on_device(x)
         held_last = xp.argsort((roots[-1][leaves] == 0) * size + xp.arange(size), axis=1)

@@ -126,9 +126,9 @@ def _advice(table: Table, name: str, position: int, notation: Notation) -> str:
     if match := re.fullmatch(r"[-+]?\d{1,3}([,.'_\s])\d{3}(\1\d{3})*([.,]\d+)?", value):
         options.append(f'for a thousands separator, set data.thousands: "{match[1].strip() or " "}"')
     if not options:
-        if table.rows[position] == 1 and table.lines is not None:
+        if table.rows[position] == 1 and table.lines is not None and not re.search(r"^#|\d\d", value):
             options.append("if this row holds units, set data.skip_rows: 1")
-        options.append(f"if it means no value, set data.missing: [{value[:40]!r}]")
+        options.append(f"correct it or, if it means no value, set data.missing: [{value[:40]!r}]")
     advice = "; ".join(options)
     return f"{advice[0].upper()}{advice[1:]}."
 

@@ -48,6 +48,8 @@ def read_delimited(
         return
     if layout.header_line > 1:
         note(f"{path}: the header is on line {layout.header_line}, and what is above it is ignored")
+    if notation.skip_rows:
+        note(f"{path}: data.skip_rows leaves out the first {notation.skip_rows} of the rows below the header")
     skipped: list[int] = []
     malformed: list[Any] = []
 
@@ -96,7 +98,9 @@ def _named(path: Path, batch: Any, layout: Layout, lines: Any, rows_before: int,
     """Name the columns, and leave out rows and unnamed columns that hold nothing."""
     columns = [pc.utf8_trim_whitespace(column) for column in batch.columns]
     filled = np.array([pc.binary_length(column).to_numpy() > 0 for column in columns])
-    for index in range(len(columns)):
+    for index, column in enumerate(batch.columns):
+        if b"\n" in column.buffers()[2].to_pybytes():
+            _refuse_swallowed_rows(path, column, layout, lines)
         if filled[index].any() and index >= len(layout.header):
             raise DataError(
                 f"{path}, line {lines[filled[index].argmax()]}: {len(columns)} cells, but the header names "
@@ -109,6 +113,16 @@ def _named(path: Path, batch: Any, layout: Layout, lines: Any, rows_before: int,
     if not kept.all():
         cells, lines = cells.filter(kept), lines[kept]
     return Table(str(path), cells, rows_before + 1 + np.arange(len(lines)), lines)
+
+
+def _refuse_swallowed_rows(path: Path, column: Any, layout: Layout, lines: Any) -> None:
+    """A quote that is never closed, or closed by another stray one, makes the rows after it part of one cell."""
+    separators = pc.count_substring(column, layout.delimiter).to_numpy()
+    breaks = pc.count_substring(column, "\n").to_numpy()
+    if (swallowing := (breaks > 0) & (separators >= (layout.width - 1) * np.maximum(breaks - 1, 1))).any():
+        raise DataError(
+            f"{path}, line {lines[swallowing.argmax()]}: a stray quote joins the next rows to one cell"
+        )
 
 
 def _find_layout(text: str, notation: Notation, wanted: Sequence[str]) -> Layout | None:

@@ -38,5 +38,10 @@ def padded(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     return out
 
 
+def squared_norms(rows: Array) -> Array:
+    """NumPy's einsum needs no temporary, but CuPy's would launch one tiny matrix product for each row."""
+    return (rows * rows).sum(axis=1) if on_device(rows) else np.einsum("ij,ij->i", rows, rows)
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

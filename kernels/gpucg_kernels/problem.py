@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, namespace
+from gpucg_kernels.arrays import Array, namespace, squared_norms
 from gpucg_kernels.formulas import Profile, is_radial
 from gpucg_kernels.tracing import Formula, trace
 
@@ -77,7 +77,7 @@ class Problem:
             return points * self.weights(rate), xp.zeros(len(points))
         scaled = points - self.centre
         scaled *= self.weights(rate)
-        return scaled, xp.einsum("ij,ij->i", scaled, scaled)
+        return scaled, squared_norms(scaled)
 
     def operands(self, rate: float) -> tuple[Array, Array]:
         """Row and column points for this form. In the dot form their inner products are rate · r²."""
