@@ -77,14 +77,16 @@ def peer_fit(
 
 
 def tuned_peer(split: Split, kernel: str, lengthscale: float, sizes: tuple[int, ...]) -> list[Point]:
-    """At each size, the quickest fit within 0.5% of the best. Each searches the penalties near the last one's best."""
-    fit, alphas, points = partial(peer_fit, split, kernel, lengthscale), [1e-4, 1e-3, 1e-2, 0.1, 1.0], []
+    """At each size, the quickest fit within 0.5% of the best. Each searches near the last one's best."""
+    fit, points = partial(peer_fit, split, kernel, lengthscale), []
+    alphas, dtypes = [1e-4, 1e-3, 1e-2, 0.1, 1.0], ["float32", "float64"]
     for centres in sizes:
-        trials = {key: fit(centres, *key, 10) for key in product(alphas, ("float32", "float64"))}
-        alpha, _ = min(trials, key=lambda key: trials[key].rmse)
-        tried = [*trials.values(), *(fit(centres, alpha, "float32", steps) for steps in (5, 20) if PEER == "Falkon")]
+        trials = {key: fit(centres, *key, 10) for key in product(alphas, dtypes)}
+        bar = 1.005 * min(point.rmse for point in trials.values())
+        alpha, dtype = min(trials, key=lambda key: (trials[key].rmse > bar, key[1], trials[key].rmse))
+        tried = [*trials.values(), *(fit(centres, alpha, dtype, steps) for steps in (5, 20) if PEER == "Falkon")]
         points.append(min(point for point in tried if point.rmse <= 1.005 * min(other.rmse for other in tried)))
-        alphas = [alpha, alpha / 10]
+        alphas, dtypes = [alpha, alpha / 10], [dtype]
     return points
 
 

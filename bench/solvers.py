@@ -24,35 +24,30 @@ def curve(model: KernelCGRegressor, split: Split) -> Array:
     return np.array([split.rmse(stage) for stage in model.staged_predict(split.X_test)])
 
 
+def compare(split: Split, settings: dict[str, Any]) -> tuple[float, ...]:
+    fit = partial(KernelCGRegressor, **settings)
+    plain_seconds, plain = timed(partial(fit(solver="plain").fit, split.X, split.y))
+    seconds, quick = timed(partial(fit(solver="preconditioned").fit, split.X, split.y))
+    steps = len(plain.history_["residual"]) - 1
+    errors = curve(fit(solver=plain.plan_, stopping=steps * 3 // 2, cv="auto").fit(split.X, split.y), split)
+    best, close = errors.min(), curve(quick, split) <= 1.01 * errors.min()
+    ends = [split.rmse(model.predict(split.X_test)) / best for model in (plain, quick)]
+    passes = np.argmax(errors <= 1.01 * best) + 2, np.argmax(close) + 1 if close.any() else np.inf
+    return *ends, steps / (1.5 * (errors.argmin() + 1) + 10), *map(float, passes), plain_seconds, seconds
+
+
 def stopping(options: Namespace) -> Iterator[Row]:
-    """The default rule and the preconditioner, against the plain solver's best iterate, on the 80% splits."""
+    """Against the plain solver's best iterate, on the 80% split: 3 shuffles of the small sets, 1 of the large."""
     savings = []
     for name, settings in CASES.items():
-        split = load(options.data, name.split(",")[0])
-        fit = partial(KernelCGRegressor, **settings)
-        plain_seconds, plain = timed(partial(fit(solver="plain").fit, split.X, split.y))
-        seconds, quick = timed(partial(fit(solver="preconditioned").fit, split.X, split.y))
-        steps = len(plain.history_["residual"]) - 1
-        errors = curve(
-            fit(solver="plain", stopping=2 * steps, cv="auto", dtype=plain.dtype_).fit(split.X, split.y), split
-        )
-        best, needed = errors.min(), errors.argmin() + 1
-        yield Row(
-            f"{name}: plain RMSE / best iterate's",
-            split.rmse(plain.predict(split.X_test)) / best,
-            "<= 1.01",
-            f"best {best:.4f}",
-        )
-        yield Row(
-            f"{name}: plain steps / (1.5 best + 10)", steps / (1.5 * needed + 10), "<= 1", f"{steps} run, best {needed}"
-        )
-        close = curve(quick, split) <= 1.01 * best
-        passes = np.argmax(errors <= 1.01 * best) + 2, np.argmax(close) + 1 if close.any() else np.inf
-        savings += [] if settings else [passes[0] / passes[1]]
-        detail = f"passes to 1%: {passes[1]} against {passes[0]}; fit: {seconds:.1f} against {plain_seconds:.1f} s"
-        yield Row(
-            f"{name}: preconditioned RMSE / best", split.rmse(quick.predict(split.X_test)) / best, "<= 1.01", detail
-        )
+        seeds = range(1 if name.startswith(("kin40k", "protein")) else 3)
+        results = [compare(load(options.data, name.split(",")[0], seed=seed), settings) for seed in seeds]
+        (plain, quick, steps, *costs), worst = np.mean(results, axis=0), np.max(results, axis=0)
+        yield Row(f"{name}: plain RMSE / best", plain, "<= 1.01", f"worst {worst[0]:.3f}")
+        yield Row(f"{name}: plain steps / (1.5 best + 10)", steps, "<= 1", f"worst {worst[2]:.2f}")
+        detail = "passes to 1%: {:.0f} and {:.0f}; whole fits: {:.1f} and {:.1f} s".format(*costs)
+        yield Row(f"{name}: preconditioned RMSE / best", quick, "<= 1.01", f"worst {worst[1]:.3f}; {detail}")
+        savings += [] if settings else [costs[0] / costs[1]]
     yield Row("fewer passes to within 1%, geometric mean", geometric_mean(savings) if all(savings) else 0, ">= 5")
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpucg.fitting.geometry import Geometry, ramps
-from gpucg.fitting.neighbourhoods import LEAST_FREEDOM, LeaveOneOut, Neighbours, Sample, float32_blur
+from gpucg.fitting.neighbourhoods import LEAST_FREEDOM, LeaveOneOut, Neighbours, Sample, least_learned_ridge
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.formulas import Profile
@@ -122,14 +122,10 @@ class Descent:
                 values[name] = values[name] - RATES[name] * (move / (np.sqrt(typical) + 1e-9)).reshape(
                     values[name].shape
                 )
-            values["ridge"] = values["ridge"].clip(np.log(self.least_ridge(usual_freedom)), np.log(100))
+            values["ridge"] = values["ridge"].clip(np.log(least_learned_ridge(self.rows, usual_freedom)), np.log(100))
             widen = 1.15 if usual_freedom < LEAST_FREEDOM else 1 / 1.15 if usual_freedom > 2 * LEAST_FREEDOM else 1
             guess = replace(guess, values=values, spread=max(1, min(guess.spread * widen, len(sample) / self.size + 1)))
         return self.team.agree(guess)
-
-    def least_ridge(self, freedom: float) -> float:
-        """Longer scales with a smaller ridge give almost the same model, but one that float32 cannot hold."""
-        return float(25 * float32_blur(min(self.rows, 10**6), freedom))
 
     def _gradient(
         self, profile: Profile, sample: Sample, guess: Guess, near: Neighbours, step: int, part: int

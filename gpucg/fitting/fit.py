@@ -73,7 +73,7 @@ class Fit:
         task, solution = self.task, outcome.solution
         validated = task.settings.stopping == "auto" and task.runs.folds
         for choice, history in ((solution.choices[p], solution.histories[p]) for p in outcome.kept):
-            alive, gained = history.fresh[:, :, choice.shift].all(axis=1), last_gain(history)
+            alive, gained = history.fresh[:, :, choice.shift].all(axis=1), last_gain(history.error[:, choice.shift])
             wanted_more = 0 < gained >= (alive.sum() - 3) / 1.25 if validated else choice.reason == StopReason.BREAKDOWN
             if not alive[-1] and history.residual[0].any() and wanted_more:
                 return np.inf

@@ -12,6 +12,7 @@ from gpucg.fitting.neighbourhoods import (
     Neighbours,
     Sample,
     best_ridge,
+    least_learned_ridge,
     ridge_curve,
 )
 from gpucg.operators.team import Team
@@ -44,7 +45,7 @@ def learn(
     shares = [unit * _typical_distance(sample, unit) for unit in units] if most else units
     size, features = len(sample), sample.x.shape[1]
     if size < 256 and len(np.unique(to_host(sample.x), axis=0)) < FEWEST_ROWS:
-        return profile, Guess.start(shares[0], 1.0)
+        return profile, Guess.start(shares[0], 0.01)
     large = size >= 4000
     descent = Descent(
         rows=rows,
@@ -118,7 +119,7 @@ def _best_factor(
         spacing = min(float(np.median(np.where(gaps > 0, gaps, 1).min(axis=2))), 0.5)
         factors = np.geomspace(2, spacing, min(3 + int(-np.log(spacing)), 16))
     curves = [ridge_curve(profile, replace(blocks, x=blocks.x / factor)) for factor in factors]
-    ridges = [best_ridge(curve, descent.least_ridge(0.9)) for curve in curves]
+    ridges = [best_ridge(curve, least_learned_ridge(descent.rows, 0.9)) for curve in curves]
     errors = np.array([curve.error[ridge] for curve, ridge in zip(curves, ridges, strict=True)])
     near_best = np.flatnonzero(errors <= errors.min() * 1.01)
     best = near_best[np.abs(np.log(factors[near_best])).argmin()]

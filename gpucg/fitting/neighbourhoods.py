@@ -48,7 +48,9 @@ class Neighbours:
         if reach == rows:
             return xp.asarray(np.stack([random.choice(rows, size, replace=False) for _ in range(count)]))
         distances = self.half_norms - self.points[xp.asarray(random.integers(rows, size=count))] @ self.points.T
-        nearest = xp.sort(xp.argpartition(distances, reach, axis=1)[:, :reach], axis=1)
+        # CuPy's partition is made for a handful of neighbours, and its sort is quick.
+        order = xp.argsort(distances, axis=1) if on_device(distances) else np.argpartition(distances, reach, axis=1)
+        nearest = xp.sort(order[:, :reach], axis=1)
         return nearest[:, xp.asarray(random.choice(reach, size, replace=False))]
 
 
@@ -123,19 +125,33 @@ def float32_blur(rows: int, freedom: Array | float = 0.0) -> Array:
     return 4e-7 * rows**0.5 * np.maximum(1 - freedom, 0.05)
 
 
-def estimate_ridge(profile: Profile, sample: Sample, rows: int, precision: str, seed: int) -> tuple[float, bool]:
-    """The ridge that suits these points, and whether it needs float64 products."""
+def least_learned_ridge(rows: int, freedom: float) -> float:
+    """Longer scales with a smaller ridge give almost the same model, but one that float32 cannot hold."""
+    return float(25 * float32_blur(min(rows, 10**6), freedom))
+
+
+def estimate_ridge(
+    profile: Profile, sample: Sample, rows: int, precision: str, seed: int, learned: float | None
+) -> tuple[float, bool]:
+    """The ridge that suits these points, and whether it needs float64 products.
+
+    One that was `learned` with the length scales has seen far more blocks, so it stands unless float32 held it up.
+    """
+    kappa = float(diagonal(profile, sample.x).mean()) or 1.0
     neighbours, spread = Neighbours(sample.x), 1.0
-    count, size = (16, 256) if on_device(sample.x) else (min(max(rows // 3000, 4), 16), 192)
+    count, size = min(-(-len(sample) // 192), 24), 192
     while True:
         curve = ridge_curve(profile, sample[neighbours.blocks((seed,), count, size, spread)])
         if curve.freedom[best_ridge(curve)] >= LEAST_FREEDOM or spread * size >= len(sample):
             break
         spread *= 8
     blurred = curve._replace(error=curve.error * (1 + (float32_blur(rows, curve.freedom) / RIDGES) ** 2))
-    single, double = best_ridge(blurred, float32_blur(rows)), best_ridge(curve, 1e-5 * float32_blur(rows))
-    needs_double = precision == "float64" or (
-        precision == "auto" and blurred.error[single] > 1.05 * curve.error[double]
-    )
-    kappa = float(diagonal(profile, sample.x).mean()) or 1.0
-    return kappa * float(RIDGES[double if needs_double else single]), bool(needs_double)
+    single, double = best_ridge(blurred, float32_blur(rows) / 5), best_ridge(curve, 1e-5 * float32_blur(rows))
+    freedom = curve.freedom[np.argmax((learned or 0) >= RIDGES)]
+    if learned and learned > 3 * least_learned_ridge(rows, freedom):
+        return kappa * learned, precision == "float64"
+    if precision == "float64" or (precision == "auto" and blurred.error[single] > 1.05 * curve.error[double]):
+        return kappa * min(float(RIDGES[double]), learned or np.inf), True
+    if learned:  # a model that nearly interpolates has small coefficients, so rounding allows it a smaller ridge
+        return kappa * float(np.clip(0 if freedom > 0.7 else RIDGES[single], learned / 5, learned)), False
+    return kappa * float(RIDGES[single]), False

@@ -158,7 +158,7 @@ class Planner:
             return alpha, self.precision == "float64" or (
                 self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows)
             )
-        return estimate_ridge(task.profile, task.sample, self.size.rows, self.precision, task.seed)
+        return estimate_ridge(task.profile, task.sample, self.size.rows, self.precision, task.seed, task.learned_ridge)
 
     @cached_property
     def _speed(self) -> float:

@@ -13,15 +13,13 @@ from gpucg.fitting.task import Task
 from gpucg.krylov.discrepancy import Discrepancy
 from gpucg.krylov.iterates import conjugate_gradient, partial_least_squares, ridge
 from gpucg.krylov.solve import Method
-from gpucg.krylov.stopping import Converged, CrossValidated, FixedSteps, Rule, Threshold
+from gpucg.krylov.stopping import Converged, FixedSteps, Rule, Threshold, cross_validated, settled
 from gpucg.operators.runs import Runs
 from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.dense import diagonal
 
 DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
-SLOW_RULE = CrossValidated(patience=7, growth=1.2, trifle=0.002)
-QUICK_RULE = CrossValidated(patience=2, growth=1.1, trifle=0.004, converges=True)
 
 
 class Stop:
@@ -59,7 +57,7 @@ class Stop:
         elif not self.task.runs.folds:  # a single row
             rule = FixedSteps(1)
         else:
-            rule = SLOW_RULE if plan.solver == "plain" else QUICK_RULE
+            rule = cross_validated if plan.solver == "plain" else settled
         return [rule] * problems
 
     @cached_property

@@ -14,8 +14,13 @@ from gpucg_kernels.arrays import namespace
 from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial
 
 
-def choose_geometry(settings: Settings, everything: Sample, own: Sample, search: Search) -> tuple[Profile, Geometry]:
-    """`everything` gives the means and deviations. Only the targets of `own` may be looked at."""
+def choose_geometry(
+    settings: Settings, everything: Sample, own: Sample, search: Search
+) -> tuple[Profile, Geometry, float | None]:
+    """`everything` gives the means and deviations. Only the targets of `own` may be looked at.
+
+    Also returns the ridge, relative to k(x, x), that was learned with the length scales.
+    """
     xp, features = namespace(own.x), own.x.shape[1]
     auto = settings.kernel == "auto"
     families = list(PROFILES.values()) if auto else [find_profile(settings.kernel, settings.degree, settings.coef0)]
@@ -24,10 +29,10 @@ def choose_geometry(settings: Settings, everything: Sample, own: Sample, search:
     scale = spread if settings.standardize else np.ones(features)
     if not is_radial(families[0]):
         typical = np.full(features, 1.0 if families[0] == LINEAR else np.linalg.norm(spread / scale))
-        return families[0], Geometry(centre * settings.standardize, scale, typical if given is None else given)
+        return families[0], Geometry(centre * settings.standardize, scale, typical if given is None else given), None
     # A radial kernel does not notice the centring, but float32 does.
     if given is not None and not auto:
-        return families[0], Geometry(centre, scale, given)
+        return families[0], Geometry(centre, scale, given), None
 
     freedom: Freedom | None
     if given is not None:
@@ -41,4 +46,6 @@ def choose_geometry(settings: Settings, everything: Sample, own: Sample, search:
     standard = (xp.clip(own.x, *fences(own.x)) - xp.asarray(centre)) / xp.asarray(spread)
     profile, guess = learn(families, replace(own, x=standard), units, freedom, search)
     geometry = guess.geometry(centre, scale)
-    return profile, replace(geometry, lengthscale=geometry.lengthscale * spread / scale if given is None else given)
+    if given is not None:
+        return profile, replace(geometry, lengthscale=given), None
+    return profile, replace(geometry, lengthscale=geometry.lengthscale * spread / scale), guess.ridge

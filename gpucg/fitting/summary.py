@@ -84,7 +84,9 @@ def _shortfall(task: Task, result: Result, problem: int, facts: dict[str, Any]) 
             f"The rate of Theorem 2.3 needs {needed:,} unlabelled rows, but X_unlabeled has {task.runs.unlabelled:,}."
         )
     if choice.reason in (StopReason.MAX_ITER, StopReason.MAX_MEMORY):
-        levelled = task.settings.method != "ridge" and task.runs.folds and last_gain(history) < 0.9 * steps - 1
+        levelled = (
+            task.settings.method != "ridge" and task.runs.folds and last_gain(history.error[:, 0]) < 0.9 * steps - 1
+        )
         if not levelled:
             return f"The fit reached {choice.reason} at step {steps}, before its stopping rule was met. Raise it."
     return ""

@@ -78,7 +78,11 @@ class Task:
 
     @property
     def geometry(self) -> Geometry:
-        return self._learned[1]
+        return self._learned[2]
+
+    @property
+    def learned_ridge(self) -> float | None:
+        return self._learned[1] or None
 
     @cached_property
     def sample(self) -> Sample:
@@ -136,15 +140,15 @@ class Task:
         return everything, Sample(own.x, y, own.weight / own.weight.mean())
 
     @cached_property
-    def _learned(self) -> tuple[str, Geometry]:
+    def _learned(self) -> tuple[str, float, Geometry]:
         if self.settings.kernel == "precomputed":
-            return "precomputed", Geometry(np.zeros(0), np.ones(0), np.ones(0))
+            return "precomputed", 0.0, Geometry(np.zeros(0), np.ones(0), np.ones(0))
         entry = dict(self.recall(lambda: self.team.agree(self._learn())))
-        return str(entry.pop("kernel")), Geometry(**entry)
+        return str(entry.pop("kernel")), float(entry.pop("ridge")), Geometry(**entry)
 
     def _learn(self) -> Entry:
         deadline = self.began + (self.deadline - self.began) / 4
         search = Search(self.size.rows, self.seed, self.team, deadline)
-        profile, geometry = choose_geometry(self.settings, *self._raw, search)
+        profile, geometry, ridge = choose_geometry(self.settings, *self._raw, search)
         arrays = {name: value for name, value in vars(geometry).items() if value is not None}
-        return {"kernel": np.array(getattr(profile, "__name__", "")), **arrays}
+        return {"kernel": np.array(getattr(profile, "__name__", "")), "ridge": np.array(ridge or 0.0), **arrays}

@@ -29,7 +29,7 @@ h1 { margin: 0; overflow-wrap: anywhere } h2 { font-size: 17px; margin: 20px 0 6
 table { border-collapse: collapse; width: 100% } img { width: 100% }
 pre { background: #f4f6f8; padding: 10px; overflow: auto }
 td, th { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #dde2e7; overflow-wrap: anywhere }
-th { white-space: nowrap } meter { width: 100%; min-width: 160px }
+td:first-child { min-width: 6em } meter { width: 100%; min-width: 160px }
 """
 
 
@@ -40,7 +40,7 @@ def render(estimator: Any, dataset: Dataset, predicted: Array | None, metrics: d
     if found := metrics["feature_relevance"]:
         top = max(found.values()) or 1
         rows = [(name, f"{value:.4g}", value / top) for name, value in sorted(found.items(), key=lambda pair: -pair[1])]
-        sections["Feature relevance"] = _table(["Column", "Change in prediction when shuffled", ""], rows[:20])
+        sections["Feature relevance"] = _table(["Column", "Effect of shuffling it", ""], rows[:20])
     if predicted is not None and dataset.y_test is not None and "baselines" in metrics:
         actual, predicted = dataset.y_test[dataset.scored], predicted[dataset.scored]
         if hasattr(estimator, "classes_"):
@@ -88,6 +88,7 @@ def _scatters(actual: Array, predicted: Array, name: str) -> dict[str, str]:
             ax.plot(x, y, ".", markersize=3, alpha=0.4)
             ax.axline((x[0], slope * x[0]), slope=slope, color="0.3", linewidth=1)
             ax.set(**labels)
+            ax.locator_params(nbins=6)
 
         return draw
 

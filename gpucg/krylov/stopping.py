@@ -1,10 +1,11 @@
 """Stopping rules. Each looks at one problem's history and names the iterate that it would return now."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 
 from gpucg_kernels.arrays import Array
 
@@ -76,38 +77,37 @@ class Threshold:
         return Choice(step, None if found is None else StopReason.DISCREPANCY, self.threshold, twin_step=step)
 
 
-@dataclass(frozen=True)
-class CrossValidated:
-    """The discrepancy rule, with the twins' residual at their best held-out error as its threshold.
-
-    Held-out error is not monotone, so the run goes on to `growth` times the last step that gained, plus `patience`.
-    """
-
-    patience: int
-    growth: float
-    trifle: float
-    converges: bool = False
-    """Whether the system has a ridge, so that its limit is a good model, although its first iterates may be wild."""
-
-    def __call__(self, history: History) -> Choice:
-        error, steps = history.error[:, 0], len(history.error) - 1
-        best, gained = int(error.argmin()), last_gain(history, self.trifle)
-        threshold = float(np.sqrt(np.mean(history.residual[best, 1:, 0] ** 2)))
-        found = _first_below(history, threshold) if best else 0
-        step = min(best, _latest(history)) if found is None else found
-        done = steps >= self.growth * gained + self.patience
-        if self.converges:  # later is then safer, and the real run may be ahead of its twins by chance
-            step = max(step, min(best, _latest(history)))
-        if done and self.converges:
-            level = best > 0 and (error[-self.patience :].max() <= 1.01 * error[best] or steps >= 2 * gained + 10)
-            done = level or history.residual[-1].max() <= 1e-4 * history.residual[0].max()
-        return Choice(step, StopReason.CROSS_VALIDATED if done else None, threshold, twin_step=best)
+def _transferred(history: History, best: int) -> Choice:
+    """The real run's first iterate whose residual is no larger than the twins' at their step `best`."""
+    threshold = float(np.sqrt(np.mean(history.residual[best, 1:, 0] ** 2)))
+    found = _first_below(history, threshold) if best else 0
+    return Choice(min(best, _latest(history)) if found is None else found, None, threshold, twin_step=best)
 
 
-def last_gain(history: History, trifle: float = 0.002) -> int:
-    """The step after which the held-out mean squared error fell by no more than the fraction `trifle`."""
-    error = history.error.min(axis=1)
-    return int(np.argmax(error <= error.min() * (1 + trifle)))
+def cross_validated(history: History) -> Choice:
+    """The discrepancy rule, with the twins' residual at their best held-out error as its threshold."""
+    error = history.error[:, 0]
+    done = len(error) - 1 >= 1.2 * last_gain(error) + 7  # held-out error is not monotone, so wait a while
+    return replace(_transferred(history, int(error.argmin())), reason=StopReason.CROSS_VALIDATED if done else None)
+
+
+def settled(history: History) -> Choice:
+    """The same for a system with a ridge, whose limit is a good model but whose iterates swing on the way there."""
+    error, steps, twins = history.error[:, 0], len(history.error) - 1, history.residual[:, 1:, 0].max(axis=1)
+    # The real run swings out of step with its twins, so a lucky dip in their error says nothing about it.
+    steady = maximum_filter1d(error, 3, mode="nearest")
+    best, recent = int(np.lexsort((error, steady))[0]), error[-max(3, steps // 4) :]
+    level = steps > 1 and recent.max() <= 1.007 * recent.min() and twins[-1] <= 0.3 * twins[0]
+    overfits = steps >= 2 * last_gain(steady) + 10 and twins[-1] <= 0.01 * twins[0]
+    done = level or overfits or twins[-1] <= 1e-7 * twins[0]
+    choice = _transferred(history, best)
+    step = max(choice.step, min(best, _latest(history)))
+    return replace(choice, step=step, reason=StopReason.CROSS_VALIDATED if done else None)
+
+
+def last_gain(error: Array) -> int:
+    """The step after which the held-out mean squared error fell by no more than a trifle."""
+    return int(np.argmax(error <= error.min() * 1.002))
 
 
 @dataclass(frozen=True)

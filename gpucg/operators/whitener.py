@@ -7,7 +7,6 @@ A twin needs P restricted to its own rows. Its held-out rows go last in each lea
 rest of L is then that restriction. So the first twin shares its factors with the real run.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -123,23 +122,32 @@ class _Factors:
 
     def expand(self, u: Array) -> Array:
         u = self._correct(u * self.active[: len(u)], self.middle.swapaxes(1, 2)[: len(u)])
-        return self._by_leaf(u, lambda part: self.inverse[part])
+        return self._by_leaf(u, self.inverse)
 
     def contract(self, r: Array) -> Array:
-        u = self._by_leaf(r, lambda part: self.inverse[part].swapaxes(1, 2)) * self.active
+        u = self._by_leaf(r, self.inverse, transposed=True) * self.active
         return self._correct(u, self.middle)
 
     def _correct(self, u: Array, middle: Array) -> Array:
         """u − u G middle Gᵀ, on each variant's own rows."""
-        small = self.team.sum(self._by_leaf(u, lambda part: self.smooth[part]).sum(axis=2, dtype=float)) @ middle
+        small = self.team.sum(self._by_leaf(u, self.smooth).sum(axis=2, dtype=float)) @ middle
         spread = self.xp.broadcast_to(small[:, :, None], (*u.shape[:3], small.shape[-1]))
-        return u - self._by_leaf(spread, lambda part: self.smooth[part].swapaxes(1, 2)) * self.active[: len(u)]
+        return u - self._by_leaf(spread, self.smooth, transposed=True) * self.active[: len(u)]
 
-    def _by_leaf(self, u: Array, matrices: Callable[[slice], Array]) -> Array:
+    def _by_leaf(self, u: Array, matrices: Array, transposed: bool = False) -> Array:
         """Each leaf's stretch of `u` times that leaf's matrix."""
         variants, problems, count, size = u.shape
         rows = u.transpose(2, 0, 1, 3).astype(self.inverse.dtype, order="C").reshape(count, variants * problems, size)
         threads = thread_count() if self.threaded and self.smooth.size > 2**21 else 1
         parts = [Share(index, threads).of(count) for index in range(threads)]
-        out = self.xp.concatenate(list(in_order(lambda part: rows[part] @ matrices(part), parts)))
+
+        def multiply(part: slice) -> Array:
+            # CuPy copies a transposed batch before it multiplies, so the small operand is the one to transpose.
+            return (
+                (matrices[part] @ rows[part].swapaxes(1, 2)).swapaxes(1, 2)
+                if transposed
+                else rows[part] @ matrices[part]
+            )
+
+        out = self.xp.concatenate(list(in_order(multiply, parts)))
         return out.reshape(count, variants, problems, out.shape[-1]).transpose(1, 2, 0, 3)

@@ -120,9 +120,7 @@ def _refuse_swallowed_rows(path: Path, column: Any, layout: Layout, lines: Any) 
     separators = pc.count_substring(column, layout.delimiter).to_numpy()
     breaks = pc.count_substring(column, "\n").to_numpy()
     if (swallowing := (breaks > 0) & (separators >= (layout.width - 1) * np.maximum(breaks - 1, 1))).any():
-        raise DataError(
-            f"{path}, line {lines[swallowing.argmax()]}: a stray quote joins the next rows to one cell"
-        )
+        raise DataError(f"{path}, line {lines[swallowing.argmax()]}: a stray quote joins the next rows to one cell")
 
 
 def _find_layout(text: str, notation: Notation, wanted: Sequence[str]) -> Layout | None:
