@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed$(EXTRA)
+DEVELOPING := .venv/.developing$(EXTRA)
 
 .PHONY: demo test lint
 
-demo: .venv/.installed
+demo: $(INSTALLED)
 	$(BIN)/gpucg run configs/diamonds.yaml
 
-test: .venv/.installed-dev
+test: $(DEVELOPING)
 	$(BIN)/python -m pytest -q
 
-lint: .venv/.installed-dev
+lint: $(DEVELOPING)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -19,10 +21,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # EXTRA=cuda13 or EXTRA=cuda12 brings in the GPU packages.
-.venv/.installed: pyproject.toml | $(BIN)/python
+$(INSTALLED): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".$(if $(EXTRA),[$(EXTRA)])"
 	touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/python
+$(DEVELOPING): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[dev,$(or $(EXTRA),cuda-offline)]"
-	touch $@ .venv/.installed
+	touch $@ $(INSTALLED)

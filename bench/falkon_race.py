@@ -92,7 +92,9 @@ def tuned_peer(split: Split, kernel: str, lengthscale: float, sizes: tuple[int, 
 
 def our_fits(split: Split, kernel: str, lengthscale: float) -> list[Point]:
     menu: list[dict[str, Any]] = [{}, *({"n_centers": M} for M in (125, 250, 500, 1000, 2000))]
-    if len(split.X) < 10**5:
+    if len(split.X) >= 10**5:
+        menu += [{"n_centers": M, "dtype": "float64"} for M in (1000, 2000, 4000)]
+    else:
         menu += [
             {"solver": "preconditioned", "max_iter": steps}
             for steps in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 40)

@@ -31,11 +31,11 @@ from gpucg_kernels.triton_engine import TritonEngine
 
 KEOPS_TARGETS = {3: 2, 8: 3, 32: 7, 128: 8}
 TILES = {
-    ("gaussian", 8, 1): [Tile(64, 64, 4, 3), Tile(128, 128, 8, 3), Tile(128, 64, 4, 3)],
-    ("matern32", 8, 2): [Tile(64, 128, 4, 3), Tile(128, 64, 4, 3), Tile(64, 32, 4, 3)],
-    ("matern32", 8, 16): [Tile(64, 64, 4, 3), Tile(64, 128, 4, 3), Tile(128, 128, 8, 2)],
-    ("gaussian", 128, 1): [Tile(128, 128, 8, 2), Tile(64, 64, 4, 2), Tile(64, 128, 4, 1)],
-    ("gaussian", 784, 1): [Tile(128, 128, 8, 3), Tile(128, 128, 8, 4), Tile(64, 128, 4, 3)],
+    ("gaussian", 8, 1): [Tile(64, 64, 4, 3), Tile(128, 128, 4, 3)],
+    ("matern32", 8, 2): [Tile(64, 128, 4, 3), Tile(128, 64, 4, 3)],
+    ("matern32", 8, 16): [Tile(32, 128, 4, 3), Tile(64, 128, 8, 3)],
+    ("gaussian", 128, 1): [Tile(128, 128, 8, 2), Tile(64, 128, 4, 3)],
+    ("gaussian", 784, 1): [Tile(128, 128, 8, 2), Tile(128, 128, 4, 3)],
 }
 
 
@@ -174,7 +174,7 @@ def _friedman(options: Namespace, rows: int) -> Split:
 
 def _fit(options: Namespace, rows: int, seconds: float | None, **settings: Any) -> Iterator[Row]:
     split = _friedman(options, rows)
-    model = KernelCGRegressor(backend="cupy" if options.toy else "triton", **settings)
+    model = KernelCGRegressor(backend="cupy" if options.toy else "auto", **settings)
     warm_up = {"n_centers": 200} if "n_centers" in settings else {}
     KernelCGRegressor(**(model.get_params() | warm_up)).fit(split.X[:50_000], split.y[:50_000])  # compiles
     took = timed(lambda: model.fit(split.X, split.y))[0]

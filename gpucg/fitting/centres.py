@@ -6,12 +6,13 @@ import numpy as np
 
 from gpucg.fitting.plan import Plan
 from gpucg.fitting.task import Task
-from gpucg.operators.linalg import Landmarks, PivotedCholesky, add_to_diagonal, inverse_cholesky
+from gpucg.operators.linalg import PIECE_FLOPS, Landmarks, PivotedCholesky, add_to_diagonal, inverse_cholesky
 from gpucg_kernels.arrays import Array, squared_norms, to_host
 from gpucg_kernels.dense import diagonal
 from gpucg_kernels.threads import in_order, threaded_blas
 
 JITTER = {"float32": 4e-6, "float64": 1e-10}
+ROUNDING_MARGIN = 0.1
 SCAN_ROWS = 2**19
 SCAN_RANK = 96
 
@@ -43,15 +44,22 @@ class Centres:
                 weight *= task.runs.weight[rows[drawn]]
             weight *= task.size.rows / weight.sum()
             pool = task.geometry(task.data.take(rows[drawn], task.xp).x)
-            pivoting = PivotedCholesky(profile, pool, JITTER[plan.dtype], task.seed, weight)
+            # Rounding that a centre's whole column shares adds up over the rows. The ridge on the coefficients
+            # themselves, which is shift · jitter, must outweigh it, or whitening would blow it up.
+            least, rounding = JITTER[plan.dtype], float(np.finfo(plan.dtype).eps) ** 2 * task.size.rows * plan.n_centers
+            kappa = float(diagonal(profile, pool).mean()) or 1.0
+            jitter = max(least, ROUNDING_MARGIN * rounding * kappa / plan.shift)
+            pivoting = PivotedCholesky(profile, pool, jitter, task.seed, weight, least)
             with threaded_blas():
                 pivoting.extend(plan.n_centers)
                 factor, pivoting.factor = pivoting.factor, None
                 factor *= task.xp.asarray(np.sqrt(weight))
                 # Directions that the pool barely shows are uncertain by what one of its rows leaves unexplained.
                 doubt = 3 * pivoting.residual * (task.size.rows / len(pool) - 1)
-                gram = add_to_diagonal(factor @ factor.T, plan.shift + doubt)
-                del factor
+                step = len(pool) if task.size.device else max(512, int(2 * PIECE_FLOPS / len(factor) ** 2))
+                pieces = (factor[:, start : start + step] for start in range(0, len(pool), step))
+                gram = add_to_diagonal(sum(piece @ piece.T for piece in pieces), plan.shift + doubt)
+                factor = None  # frees it before the factorisations
                 return pivoting.landmarks(), inverse_cholesky(gram)
 
         return task.team.decide(choose)

@@ -32,7 +32,7 @@ class Data:
     def check(self, team: Team) -> None:
         rows = team.share.of(len(self.X))
         require_finite(self.X[rows], "X", rows.start)
-        require_finite(self.y[:, 0] if self.y.shape[1] == 1 else self.y, "y")
+        require_finite(self.y[rows, 0] if self.y.shape[1] == 1 else self.y[rows], "y", rows.start)
         if self.unlabelled is not None:
             require_finite(self.unlabelled, "X_unlabeled")
 
@@ -58,13 +58,13 @@ class Data:
             return kept[firsts] if len(firsts) >= FEWEST_GROUPS else kept
         return kept
 
-    def mean_target(self) -> Array:
+    def mean_target(self, team: Team) -> Array:
         xp, first = namespace(self.y), self.y[0].astype(float)
         total, step = xp.zeros(self.y.shape[1]), 2**20
-        for start in range(0, len(self.y), step):
+        for start in team.mine(range(0, len(self.y), step)):
             part = self.y[start : start + step] - first  # makes a constant target exactly zero
             total += part.sum(axis=0) if self.weight is None else xp.asarray(self.weight[start : start + step]) @ part
-        return to_host(first + total / (len(self.y) if self.weight is None else self.weight.sum()))
+        return to_host(first + team.sum(total) / (len(self.y) if self.weight is None else self.weight.sum()))
 
     def warn_of_outliers(self, usual: Array) -> None:
         """`usual` is a sample of the targets."""

@@ -75,6 +75,8 @@ class Fit:
         for choice, history in ((solution.choices[p], solution.histories[p]) for p in outcome.kept):
             alive, gained = history.fresh[:, :, choice.shift].all(axis=1), last_gain(history.error[:, choice.shift])
             wanted_more = 0 < gained >= (alive.sum() - 3) / 1.25 if validated else choice.reason == StopReason.BREAKDOWN
+            # With a ridge the system is definite, so only rounding can end it before it has converged.
+            wanted_more |= outcome.plan.shift > 0 and history.residual[-1].max() > 1e-4 * history.residual[0].max()
             if not alive[-1] and history.residual[0].any() and wanted_more:
                 return np.inf
         if task.profile is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, KFold, check_cv
+from sklearn.model_selection import GroupKFold, check_cv
 
 from gpucg.operators.runs import Fold
 from gpucg_kernels.arrays import Array, to_host
@@ -13,7 +13,9 @@ MOST_HELD = 100_000
 MOST_FOLDS = 64
 
 
-def draw_folds(cv: Any, y: Array, groups: Array | None, weight: Array | None, seed: int) -> tuple[Fold, ...]:
+def draw_folds(
+    cv: Any, y: Array, groups: Array | None, weight: Array | None, seed: int, classes: bool
+) -> tuple[Fold, ...]:
     """A tenth of the rows, and more such tenths while the data are small, unless the user has chosen."""
     rows, cv = len(y), None if isinstance(cv, str) else cv
     wanted = min(10, -(-5000 // rows))
@@ -25,16 +27,15 @@ def draw_folds(cv: Any, y: Array, groups: Array | None, weight: Array | None, se
         size = count if wanted == 10 else min(wanted * max(count // 10, 1), MOST_HELD, count - 1)
         drawn = np.random.default_rng(seed).choice(usable, size, replace=False)
         return tuple(Fold(held, held) for held in map(np.sort, np.array_split(drawn, min(wanted, size))))
+    labels = to_host(y).argmax(axis=1) if classes and y.shape[1] > 1 else to_host(y)[:, 0]
     if groups is not None and (cv is None or isinstance(cv, (int, np.integer))):
         distinct = len(np.unique(groups))
         if distinct < 2:
             raise ValueError("groups must have at least 2 distinct values, so that one can be held out")
         splitter = GroupKFold(cv or min(10, distinct), shuffle=True, random_state=seed)
     else:
-        splitter = KFold(int(cv)) if isinstance(cv, (int, np.integer)) else check_cv(cv)
-    splits: Iterable[tuple[Array, Array]] = splitter.split(
-        np.empty((rows, 0)), to_host(y).argmax(axis=1) if y.shape[1] > 1 else to_host(y)[:, 0], groups
-    )
+        splitter = check_cv(cv, labels, classifier=classes)
+    splits: Iterable[tuple[Array, Array]] = splitter.split(np.empty((rows, 0)), labels, groups)
     folds = []
     for train, test in splits:
         folds.append(_checked_fold(train, test, rows, weight))

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from sklearn.base import ClassifierMixin
 from sklearn.utils import check_random_state
 
 from gpucg.backends.devices import array_module, free_memory
@@ -117,13 +118,14 @@ class Task:
         if validates or settings.cv is not None:
             entry = self.recall(lambda: self.team.agree(self._draw_folds(weight)))
             folds = tuple(Fold(entry[f"held{i}"], entry[f"excluded{i}"]) for i in range(len(entry) // 2))
-        offset = data.mean_target() if settings.standardize else np.zeros(data.y.shape[1])
+        offset = data.mean_target(self.team) if settings.standardize else np.zeros(data.y.shape[1])
         unlabelled = 0 if data.unlabelled is None else len(data.unlabelled)
         padded = (False,) if not unlabelled else (False, True) if validates and folds else (True,)
         return Runs(self.xp, data.y, offset, weight, folds, unlabelled, padded)
 
     def _draw_folds(self, weight: Array | None) -> Entry:
-        folds = draw_folds(self.settings.cv, self.data.y, self.data.groups, weight, self.seed)
+        classes = isinstance(self.settings, ClassifierMixin)
+        folds = draw_folds(self.settings.cv, self.data.y, self.data.groups, weight, self.seed, classes)
         return {f"{name}{i}": rows for i, fold in enumerate(folds) for name, rows in vars(fold).items()}
 
     @cached_property

@@ -31,7 +31,7 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         degree: int = 3,
         coef0: float = 1.0,
     ) -> None:
-        self._xp = array_module(backend)
+        self._arrays = array_module(backend)
         self._x = self._points(X, "X")
         self._z = None if Z is None or Z is X else self._points(Z, "Z")
         features = self._x.shape[1]
@@ -72,14 +72,14 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         return self._product if self._z is None else Product(self._z, self._x, *self._settings)
 
     def _multiply(self, product: Product, V: Any, rows: int) -> Any:
-        v = move(numbers(V, "V", (1, 2)), self._xp)
+        v = move(numbers(V, "V", (1, 2)), self._arrays)
         if len(v) != rows:
             raise ValueError(f"K has shape {self.shape}, so V must have {rows} rows, not {len(v)}")
-        result = product(self._xp.ascontiguousarray(v.reshape(rows, -1).T)).T.astype(self.dtype, order="C")
+        result = product(self._arrays.ascontiguousarray(v.reshape(rows, -1).T)).T.astype(self.dtype, order="C")
         return like(result[:, 0] if v.ndim == 1 else result, V)
 
     def _points(self, data: Any, name: str) -> Array:
         points = numbers(data, name, (2,))
         require_finite(points, name)
         single = points.dtype.kind == "f" and points.itemsize <= 4
-        return move(points, self._xp).astype(np.float32 if single else np.float64, order="C")
+        return move(points, self._arrays).astype(np.float32 if single else np.float64, order="C")

@@ -9,6 +9,16 @@ from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_
 from gpucg_kernels.dense import block, diagonal
 from gpucg_kernels.formulas import Profile
 
+PIECE_FLOPS = 3e10
+
+
+def times(a: Array, b: Array) -> Array:
+    """a @ b. BLAS does not answer Ctrl-C, so on the host a large product goes in pieces."""
+    step = max(256, int(PIECE_FLOPS / (2 * a.size + 1)))
+    if on_device(a) or b.shape[-1] <= step:
+        return a @ b
+    return np.concatenate([a @ b[..., start : start + step] for start in range(0, b.shape[-1], step)], axis=-1)
+
 
 def inverse_cholesky(matrices: Array) -> Array:
     """L⁻¹ with L Lᵀ = matrix, over any batch axes. By halves, so that matrix products do nearly all the work."""
@@ -17,9 +27,9 @@ def inverse_cholesky(matrices: Array) -> Array:
         return xp.linalg.inv(xp.linalg.cholesky(matrices)) * xp.tri(size, dtype=matrices.dtype)
     half, out = size // 2, xp.zeros_like(matrices)
     first = out[..., :half, :half] = inverse_cholesky(matrices[..., :half, :half])
-    below = matrices[..., half:, :half] @ first.swapaxes(-1, -2)
-    second = inverse_cholesky(matrices[..., half:, half:] - below @ below.swapaxes(-1, -2))
-    out[..., half:, half:], out[..., half:, :half] = second, -(second @ (below @ first))
+    below = times(matrices[..., half:, :half], first.swapaxes(-1, -2))
+    second = inverse_cholesky(matrices[..., half:, half:] - times(below, below.swapaxes(-1, -2)))
+    out[..., half:, half:], out[..., half:, :half] = second, -times(second, times(below, first))
     return out
 
 
@@ -49,11 +59,20 @@ class PivotedCholesky:
     The jitter bounds the inverse factor, and so the rounding error that products with it can amplify.
     """
 
-    def __init__(self, profile: Profile, pool: Array, jitter: float, seed: int, weights: Array | float = 1.0) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        pool: Array,
+        jitter: float,
+        seed: int,
+        weights: Array | float = 1.0,
+        least: float = np.inf,
+    ) -> None:
         self.profile, self.pool, self.xp = profile, pool, namespace(pool)
         self.left = to_host(diagonal(profile, pool))
         self.weights = np.broadcast_to(weights, len(pool))
         self.jitter = jitter * float(np.median(self.left) or 1)
+        self.least = min(self.jitter, least * float(np.median(self.left) or 1))
         self.factor = self.xp.empty((0, len(pool)))
         self.pivots: list[int] = []
         self._random = np.random.default_rng(seed)
@@ -64,16 +83,16 @@ class PivotedCholesky:
         return float(np.average(self.left[free].clip(0), weights=self.weights[free])) if free.size else 0.0
 
     def extend(self, rank: int) -> None:
-        """Grow to `rank` pivots, or until only the jitter is left to explain."""
+        """Grow to `rank` pivots, or until no more than the jitter, or `least`, is left to explain."""
         xp, rank = self.xp, min(rank, len(self.pool))
         factor = xp.empty((rank, len(self.pool)))
         factor[: len(self.factor)] = self.factor
-        while (done := len(self.pivots)) < rank and (self.left.max() > self.jitter or not done):
+        while (done := len(self.pivots)) < rank and (self.left.max() > self.least or not done):
             chosen, inverse = self._draw(factor[:done], min(rank - done, max(32, min(done // 2, 1024))))
             index = xp.asarray(chosen)
             rows = block(self.profile, self.pool[index], self.pool)
             rows[xp.arange(len(chosen)), index] += self.jitter
-            rows -= factor[:done, index].T @ factor[:done]
+            rows -= times(factor[:done, index].T, factor[:done])
             new = factor[done : done + len(chosen)] = xp.asarray(inverse) @ rows
             self.left -= to_host(squared_norms(new.T))
             self.left[chosen] = 0
@@ -87,7 +106,7 @@ class PivotedCholesky:
 
     def _draw(self, factor: Array, count: int) -> tuple[Array, Array]:
         """Up to `count` new pivots that do not repeat one another, and the inverse factor of their block."""
-        eligible = np.flatnonzero(self.left > min(self.jitter, self.left.max() - self.jitter * 1e-6))
+        eligible = np.flatnonzero(self.left > min(self.least, self.left.max() - self.least * 1e-6))
         # A race of exponential clocks samples without replacement, and rounding hardly ever changes its result.
         clocks = self._random.exponential(size=len(self.left))[eligible]
         drawn = eligible[np.argsort(-self.left[eligible] / clocks)[:count]]

@@ -5,13 +5,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gpucg.backends.devices import obstacle
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.problem import Share
@@ -82,8 +82,9 @@ class Ranks(Team):
         self._threads = max(
             1, thread_count() // (1 if "OMP_NUM_THREADS" in os.environ else host.allgather(cores).count(cores))
         )
-        if not obstacle("cupy"):
-            cuda = sys.modules["cupy"].cuda
+        # Before anything touches a device. If CUDA is absent or broken, choosing the backend will say so.
+        with suppress(Exception):
+            cuda = import_module("cupy").cuda
             cuda.Device(host.rank % cuda.runtime.getDeviceCount()).use()
         host.Free()
         self._common_failure: BaseException | None = None

@@ -63,16 +63,20 @@ class Variant:
 
 
 def choose_tile(layout: Layout, columns: int, capability: int) -> Tile:
-    """The largest tile whose sums stay in registers and whose points fit in shared memory."""
+    """The fastest tile on an H100 that keeps its sums in registers. Other devices get smaller ones."""
     hopper = capability == 90  # its tensor cores read shared memory, so operands take no registers
     if columns >= MANY_COLUMNS:
+        if hopper and columns == MANY_COLUMNS and layout.tail and layout.chunk <= 16:
+            return Tile(64, 128, 4, 3)
         if not hopper and layout.chunk > 64:
             return Tile(16, 64, 4, 2)
         return Tile(32, 128, 8, 2) if layout.chunk > 32 or columns > 32 else Tile(64, 128, 8, 2)
-    resident = min({1: 128, 2: 64}.get(columns, 32), 128 if hopper else 64 if layout.chunk < 128 else 32)
+    resident = min(128 // columns, 128 if hopper else 64 if layout.chunk < 128 else 32)
     if not layout.tail:
-        return Tile(64, min(resident, 64), 4, 1)
-    return Tile(128, resident, 8, 2) if layout.chunks > 1 else Tile(64, resident, 4, 3 if layout.chunk < 64 else 2)
+        return Tile(64, 128 if hopper else 64, 4, 1)
+    if layout.chunks > 1:
+        return Tile(128, resident, 8, 4 if hopper else 2)
+    return Tile(64, resident, 4, 3 if layout.chunk < 64 else 1)
 
 
 def compile_variant(variant: Variant, capability: int) -> Any:

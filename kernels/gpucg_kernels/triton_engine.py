@@ -50,9 +50,9 @@ def pack_dot(problem: Problem, points: Array, layout: Layout, resident: bool) ->
     return out
 
 
-def column_groups(columns: int, layout: Layout) -> list[tuple[int, int]]:
+def column_groups(columns: int) -> list[tuple[int, int]]:
     """The first column and the compiled width of each launch."""
-    if columns <= (2 if layout.chunk > 16 else 4):
+    if columns <= 2:
         return [(0, columns)]
     return [(c, max(MANY_COLUMNS, 1 << (min(columns - c, 64) - 1).bit_length())) for c in range(0, columns, 64)]
 
@@ -82,7 +82,7 @@ class TritonEngine:
 
         n_resident, n_streamed = round_up(self.rows, PADDING), round_up(v.shape[1], PADDING)
         unit = 2.0 ** (62 - n_streamed.bit_length()) / self.peak
-        device, groups, work = cupy.cuda.Device(), column_groups(len(v), self.layout), []
+        device, groups, work = cupy.cuda.Device(), column_groups(len(v)), []
         out = cupy.zeros((sum(groups[-1]), n_resident), np.int64)
         for first, width in groups:
             group = v[first : first + width]

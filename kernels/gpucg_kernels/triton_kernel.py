@@ -6,13 +6,8 @@ tile also serves the streamed points, whose sums need only two shuffles within a
 atomics in fixed point, so their order cannot change the result.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
-
-Pair = Any
-"""Two tensors, usually the high and low float16 halves of one."""
 
 
 @triton.jit
@@ -47,24 +42,24 @@ def load_rows(
 @triton.jit
 def load_split(
     points: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr, start: tl.tensor, WIDTH: tl.constexpr
-) -> Pair:
+) -> tl.tuple:
     high = load_rows(points, first, ROWS, STRIDE, start, WIDTH)
     return high, load_rows(points, first, ROWS, STRIDE, start + WIDTH, WIDTH)
 
 
 @triton.jit
-def split(x: tl.tensor) -> Pair:
+def split(x: tl.tensor) -> tl.tuple:
     high = x.to(tl.float16)
     return high, (x - high.to(tl.float32)).to(tl.float16)
 
 
 @triton.jit
-def transposed(pair: Pair) -> Pair:
+def transposed(pair: tl.tuple) -> tl.tuple:
     return tl.trans(pair[0]), tl.trans(pair[1])
 
 
 @triton.jit
-def split_dot(a: Pair, b: Pair, total: tl.tensor) -> tl.tensor:
+def split_dot(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
     """total + a bᵀ for (high, low) pairs. The small terms go first, since tensor cores truncate as they add."""
     total = tl.dot(a[1], tl.trans(b[0]), total)
     total = tl.dot(a[0], tl.trans(b[1]), total)
@@ -72,7 +67,7 @@ def split_dot(a: Pair, b: Pair, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def thread_rows(x: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> Pair:
+def thread_rows(x: tl.tensor, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
     """Rows 0-7 and 8-15 of every 16, which is the pair that one thread holds of a tensor core's output."""
     return tl.split(tl.permute(tl.reshape(x, (BM // 16, 2, 8, BN)), (0, 2, 3, 1)))
 
