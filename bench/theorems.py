@@ -40,10 +40,10 @@ def squared_errors(r: float, s: float, n: int, seed: int) -> list[float]:
     )
     unlabelled = features(random.uniform(size=rule.unlabeled_needed(n))) if r < 0.5 else None
     errors = []
-    for stopping in (rule, "auto", 60):
+    for stopping in (rule, "auto", 40):
         with warnings.catch_warnings(action="ignore"):
             model = KernelCGRegressor("linear", stopping=stopping, standardize=False).fit(X, y, X_unlabeled=unlabelled)
-        stages = model.staged_predict(grid) if stopping == 60 else [model.predict(grid)]
+        stages = model.staged_predict(grid) if stopping == 40 else [model.predict(grid)]
         errors.append(min(float(np.mean((stage - grid @ weights) ** 2)) for stage in stages))
     return errors
 
@@ -52,7 +52,7 @@ def rates(options: Namespace) -> Iterator[Row]:
     """Squared error against n, averaged over 5 draws."""
     figure = Figure((11, 3.6), layout="constrained")
     for ax, (r, s) in zip(figure.subplots(1, 3), ((0.5, 0.5), (1.0, 0.5), (0.35, 0.5)), strict=True):
-        sizes, slope = 1000 * 2 ** np.arange(2 if options.toy else 8 if r >= 0.5 else 7), -2 * r / (2 * r + s)
+        sizes, slope = 1000 * 2 ** np.arange(2 if options.toy else 7 if r >= 0.5 else 6), -2 * r / (2 * r + s)
         errors = np.array(
             [
                 np.mean([squared_errors(r, s, int(n), seed) for seed in range(1 if options.toy else 5)], axis=0)
