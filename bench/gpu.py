@@ -174,7 +174,7 @@ def _friedman(options: Namespace, rows: int) -> Split:
 
 def _fit(options: Namespace, rows: int, seconds: float | None, **settings: Any) -> Iterator[Row]:
     split = _friedman(options, rows)
-    model = KernelCGRegressor(backend="cupy" if options.toy else "auto", **settings)
+    model = KernelCGRegressor(backend="cupy" if options.toy else "triton", **settings)
     warm_up = {"n_centers": 200} if "n_centers" in settings else {}
     KernelCGRegressor(**(model.get_params() | warm_up)).fit(split.X[:50_000], split.y[:50_000])  # compiles
     took = timed(lambda: model.fit(split.X, split.y))[0]

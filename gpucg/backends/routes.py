@@ -15,6 +15,8 @@ from gpucg_kernels.tracing import trace
 
 CUBLAS_FEATURES = 100
 """Past this, a point leaves a GPU thread's registers and cuBLAS beats KeOps."""
+TRITON_FIRST = False
+"""To be set once the Triton kernels have passed all of `python -m bench.gpu` on a device."""
 COMPILED = {"triton": "TritonEngine", "keops": "KeOpsEngine", "numba": "NumbaEngine"}
 
 
@@ -68,7 +70,7 @@ def _backends(backend: str, device: bool, blas_wins: bool, form: Form, dtype: st
         return [backend]
     if device:
         names = ["cupy", "keops"] if blas_wins else ["keops", "cupy"]
-        names = ["triton", *names] if dtype == "float32" else names
+        names = ["triton", *names] if TRITON_FIRST and dtype == "float32" else names
     else:
         names = ["numpy"] if blas_wins and form == "dot" else ["numba", "numpy"]
     usable = [name for name in names if not obstacle(name)]
