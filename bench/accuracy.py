@@ -26,10 +26,10 @@ def score(fit: Callable[[Any, Any], Any], split: Split) -> tuple[float, float]:
 
 
 def tuned_ridge(X: Any, y: Any) -> Any:
-    """Searched on 4,000 rows, since each dense fit of all of them takes up to a minute."""
+    """Searched on 4,000 rows and refitted on at most 20,000, since one such dense fit takes most of a minute."""
     grid = {"alpha": np.logspace(-4, 0, 5), "gamma": np.geomspace(1 / 16, 16, 9) / X.shape[1]}
     search = GridSearchCV(KernelRidge(kernel="rbf"), grid, cv=3, refit=False).fit(X[:4000], y[:4000])
-    return KernelRidge(kernel="rbf", **search.best_params_).fit(X, y)
+    return KernelRidge(kernel="rbf", **search.best_params_).fit(X[:20_000], y[:20_000])
 
 
 def defaults(options: Namespace) -> Iterator[Row]:
