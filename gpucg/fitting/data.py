@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 import numpy as np
@@ -28,6 +29,10 @@ class Data:
     weight: Array | None = None
     groups: Array | None = None
     unlabelled: Array | None = None
+
+    @cached_property
+    def mean_weight(self) -> float:
+        return 1.0 if self.weight is None else float(self.weight.mean())
 
     def check(self, team: Team) -> None:
         rows = team.share.of(len(self.X))

@@ -152,9 +152,7 @@ class Planner:
         task = self.task
         assert task.profile is not None
         if fixed_ridge(self.settings):
-            alpha = float(self.settings.alpha or 0) / (
-                1.0 if task.data.weight is None else float(task.data.weight.mean())
-            )
+            alpha = float(self.settings.alpha or 0) / task.data.mean_weight
             return alpha, self.precision == "float64" or (
                 self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows)
             )

@@ -28,7 +28,6 @@ class Stop:
         stopping = task.settings.stopping
         self.steps = None if isinstance(stopping, (str, Discrepancy)) else int(stopping)
         self.most_steps = task.settings.max_iter or max(DEFAULT_MAX_ITER, self.steps or 0)
-        self.mean_weight = 1.0 if task.data.weight is None else float(task.data.weight.mean())
         if task.settings.method != "ridge" and task.settings.alpha not in ("auto", None):
             warnings.warn(
                 "alpha has no effect unless method='ridge': the other methods stop early instead", stacklevel=5
@@ -38,7 +37,7 @@ class Stop:
 
     def method(self, plan: Plan) -> Method:
         if self.settings.method == "ridge" and plan.solver == "plain":
-            return partial(ridge, shifts=self.task.xp.asarray(self.alphas / self.mean_weight))
+            return partial(ridge, shifts=self.task.xp.asarray(self.alphas / self.task.data.mean_weight))
         # A whitened residual is already measured in a norm made from K, and on the centres it is the paper's norm.
         return conjugate_gradient if self.settings.method == "cg" and plan.solver == "plain" else partial_least_squares
 
@@ -65,8 +64,8 @@ class Stop:
         """The ridge path, descending, in scikit-learn's units."""
         if fixed_ridge(self.settings):
             return np.array([self.settings.alpha], float)
-        top = np.ceil(np.log10(self.kappa * self.mean_weight * self.task.size.rows))
-        return 10 ** np.arange(top, np.log10(self.kappa * self.mean_weight) - 7.1, -0.25)
+        top = np.ceil(np.log10(self.kappa * self.task.data.mean_weight * self.task.size.rows))
+        return 10 ** np.arange(top, np.log10(self.kappa * self.task.data.mean_weight) - 7.1, -0.25)
 
     @cached_property
     def kappa(self) -> float:

@@ -112,7 +112,7 @@ class Task:
 
     def _lay_out_runs(self) -> Runs:
         settings, data = self.settings, self.data
-        weight = None if data.weight is None else data.weight / data.weight.mean()
+        weight = None if data.weight is None else data.weight / data.mean_weight
         validates = settings.stopping == "auto" and not fixed_ridge(settings)
         folds: tuple[Fold, ...] = ()
         if validates or settings.cv is not None:

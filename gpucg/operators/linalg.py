@@ -71,8 +71,8 @@ class PivotedCholesky:
         self.profile, self.pool, self.xp = profile, pool, namespace(pool)
         self.left = to_host(diagonal(profile, pool))
         self.weights = np.broadcast_to(weights, len(pool))
-        self.jitter = jitter * float(np.median(self.left) or 1)
-        self.least = min(self.jitter, least * float(np.median(self.left) or 1))
+        typical = float(np.median(self.left) or 1)
+        self.jitter, self.least = jitter * typical, min(jitter, least) * typical
         self.factor = self.xp.empty((0, len(pool)))
         self.pivots: list[int] = []
         self._random = np.random.default_rng(seed)
