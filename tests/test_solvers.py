@@ -49,6 +49,18 @@ def test_preconditioning_matches_plain_in_far_fewer_steps(kernel, lengthscale):
     assert np.hypot(rmse(quick.predict(Xt), truth), 0.1) < 1.02 * np.hypot(rmse(plain.predict(Xt), truth), 0.1)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_preconditioned_iterate_is_the_best_penalised_fit_among_all_before_it(random, weighted):
+    X, y, *_ = problem(1500)
+    w = random.uniform(0.5, 1.5, 1500) if weighted else np.ones(1500)
+    model = KernelCGRegressor("matern32", 0.7, 6, solver="preconditioned", standardize=False, dtype="float64")
+    stages, K, w = model.fit(X, y, w).model_.stages[:, 0].T, gram("matern32", X / 0.7), w / w.mean()
+    for step in range(1, 7):
+        span, values = stages[:, :step], K @ stages[:, :step]
+        best = np.linalg.solve((w[:, None] * values + model.plan_.shift * span).T @ values, values.T @ (w * y))
+        assert relative(values[:, -1], values @ best) < 1e-6
+
+
 def test_projection_converges_to_weighted_nystrom_ridge(random):
     (X, y, Xt, _), weights = problem(3000), random.uniform(0.5, 1.5, 3000)
     Y = np.c_[y, X[:, 0]]

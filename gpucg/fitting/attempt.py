@@ -15,14 +15,14 @@ from gpucg.krylov.solve import HeldOut, Solution, Watch, solve
 from gpucg.krylov.stopping import StopReason
 from gpucg.operators.full import FullSystem, StoredKernel
 from gpucg.operators.projected import ProjectedSystem, Stream
-from gpucg.operators.runs import Runs
 from gpucg.operators.system import System
 from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
 from gpucg_kernels.arrays import Array, move
 
-BRACKET = (0.5, 3.0)
-RESIDUAL_SHARE = 0.3
+RESIDUAL_SHARE = 0.5
 """How much of the diagonal that the landmarks leave goes into the preconditioner's μ, beside the ridge."""
+DETUNING = 0.7
+"""The operator's ridge over the plan's. Were the preconditioner its exact inverse, the basis would serve one ridge."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Outcome:
 
 
 def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
-    runs = replace(task.runs, padded=(False,) * len(BRACKET)) if plan.bracket else task.runs
+    runs = task.runs
     task.display.say(f"Plan: {plan}")
-    system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres, runs)
+    system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres)
     task.display.begin(PASSES[plan.solver], 2.0 * runs.rows * len(points) if plan.n_centers else float(runs.rows) ** 2)
     if task.journal:
         system = Journalled(system, task.journal)
@@ -62,12 +62,12 @@ def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
     return Outcome(plan, solution, points, runs.y.shape[1])
 
 
-def _full(task: Task, plan: Plan, centres: Centres, runs: Runs) -> tuple[System, Array]:
-    team = task.team
+def _full(task: Task, plan: Plan, centres: Centres) -> tuple[System, Array]:
+    team, runs = task.team, task.runs
     if task.profile is None:
         matrix = move(task.data.X, task.xp).astype(plan.dtype, copy=False)
         return FullSystem(StoredKernel(matrix, team), plan.dtype, runs, team), np.empty((runs.rows, 0))
-    whitener = shift = None
+    whitener, shift = None, plan.shift * (1 if task.settings.method == "ridge" else DETUNING)
     if plan.rank:
         jitter = min(max(plan.shift / 1000, 1e-10), 1e-4)  # what lies far below the ridge is not worth a pivot
         landmarks, leaves = team.decide(
@@ -76,7 +76,6 @@ def _full(task: Task, plan: Plan, centres: Centres, runs: Runs) -> tuple[System,
         roots = task.xp.sqrt(runs.weights(slice(None))[:, 0])
         mu = max(plan.shift + RESIDUAL_SHARE * landmarks.residual, 1e-9)
         whitener = Whitener(Recipe(task.profile, task.points, landmarks, mu, plan.dtype), roots, leaves, team)
-        shift = task.xp.asarray(np.repeat(BRACKET if plan.bracket else 1, runs.y.shape[1])[:, None] * plan.shift)
     product = partial(task.full_product(plan.dtype, plan.route), progress=task.display.within)
     return FullSystem(product, plan.dtype, runs, team, whitener, shift), task.points
 

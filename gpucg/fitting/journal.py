@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from gpucg.operators.system import System
+from gpucg.operators.system import Image, System
 from gpucg_kernels.arrays import Array, namespace, to_host
 
 Entry = dict[str, Array]
@@ -38,7 +38,8 @@ class Journalled:
             recorded = journal.recall(lambda: fresh)["rhs"]
         self.rhs = self.xp.asarray(recorded)
 
-    def apply(self, u: Array) -> tuple[Array, Array]:
-        names = ("product", "predictions")
-        entry = self._journal.recall(lambda: dict(zip(names, map(to_host, self._system.apply(u)), strict=True)))
-        return self.xp.array(entry["product"]), self.xp.array(entry["predictions"])
+    def apply(self, u: Array) -> Image:
+        def compute() -> Entry:
+            return {name: to_host(part) for name, part in self._system.apply(u)._asdict().items() if part is not None}
+
+        return Image(**{name: self.xp.array(part) for name, part in self._journal.recall(compute).items()})

@@ -21,8 +21,6 @@ class Plan:
     form: str
     shift: float = 0.0
     """The small ridge under the preconditioned and projected solvers."""
-    bracket: bool = False
-    """Whether to solve with a ridge on either side of `shift`, and keep the one that wins on held-out rows."""
     rank: int = 0
     leaf: int = 0
     n_centers: int = 0
@@ -62,17 +60,15 @@ class Size:
 
     def per_step(self, plan: Plan) -> int:
         dimension = plan.n_centers or self.rows
-        return 8 * self.runs * (1 + plan.bracket) * (dimension + self.held) + 2 * self.problems * dimension * (
-            4 if plan.dtype == "float32" else 8
-        )
+        stages = 2 * self.problems * dimension * (4 if plan.dtype == "float32" else 8)
+        vectors = 2 * self.runs + self.problems if plan.rank else self.runs
+        return 8 * (vectors * dimension + self.runs * self.held) + stages
 
     def fixed(self, plan: Plan) -> int:
         if plan.solver == "projected":
             centres = plan.n_centers
             return 8 * centres * (self.pool(centres) + 4 * centres) + 8 * self.pool(centres) * 3 * min(centres, 1024)
-        vectors = (
-            8 * self.rows * (4 * (self.features + 2) + 12 * self.runs * (1 + plan.bracket) + 3 * BLOCK * self.problems)
-        )
+        vectors = 8 * self.rows * (4 * (self.features + 2) + 14 * self.runs + 3 * BLOCK * self.problems)
         itemsize = 4 if plan.dtype == "float32" else 8
         factors = itemsize * self.rows * (plan.rank + plan.leaf) * max(1, self.variants - 1) // self.ranks
         return (

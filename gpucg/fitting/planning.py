@@ -101,12 +101,7 @@ class Planner:
             plan = replace(plan, shift=shift, dtype="float64" if needs_double or free else "float32")
         if solver == "preconditioned":
             # Set-up costs n · rank², so a rank near √n keeps it at a fixed number of passes.
-            plan = replace(
-                plan, rank=min(round_up(int(2.5 * rows**0.5), 32), 2048, rows), leaf=320 if rows < 10**5 else 640
-            )
-            # Learned scales fit the target, which makes the ridge from small blocks reliable. Given ones may not.
-            tunable = self.settings.stopping == "auto" and self.settings.method == "cg" and bool(self.task.runs.folds)
-            plan = replace(plan, bracket=tunable and not isinstance(self.settings.lengthscale, str))
+            plan = replace(plan, rank=min(round_up(int(2.5 * rows**0.5), 32), 2048, rows), leaf=640)
             while plan.rank > 32 and not self._fits(plan):
                 plan = replace(plan, rank=plan.rank // 2, leaf=max(plan.leaf // 2, 40))
         if solver == "projected":

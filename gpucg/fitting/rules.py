@@ -11,7 +11,7 @@ from gpucg.fitting.plan import Plan
 from gpucg.fitting.settings import fixed_ridge
 from gpucg.fitting.task import Task
 from gpucg.krylov.discrepancy import Discrepancy
-from gpucg.krylov.iterates import conjugate_gradient, partial_least_squares, ridge
+from gpucg.krylov.iterates import conjugate_gradient, partial_least_squares, penalised_least_squares, ridge
 from gpucg.krylov.solve import Method
 from gpucg.krylov.stopping import Converged, FixedSteps, Rule, Threshold, cross_validated, settled
 from gpucg.operators.runs import Runs
@@ -20,6 +20,8 @@ from gpucg_kernels.dense import diagonal
 
 DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
+RIDGE_FACTORS = (1.0, 0.1, 0.3, 3.0, 10.0)
+"""Multiples of the plan's ridge that the preconditioned solver's basis serves too, at no cost in passes."""
 
 
 class Stop:
@@ -38,7 +40,10 @@ class Stop:
     def method(self, plan: Plan) -> Method:
         if self.settings.method == "ridge" and plan.solver == "plain":
             return partial(ridge, shifts=self.task.xp.asarray(self.alphas / self.task.data.mean_weight))
-        # A whitened residual is already measured in a norm made from K, and on the centres it is the paper's norm.
+        if self.settings.method == "cg" and plan.solver == "preconditioned":
+            factors = RIDGE_FACTORS if self.steps is None else RIDGE_FACTORS[:1]
+            return partial(penalised_least_squares, shifts=self.task.xp.asarray(factors) * plan.shift)
+        # On the centres, the Euclidean norm of the residual is the paper's norm.
         return conjugate_gradient if self.settings.method == "cg" and plan.solver == "plain" else partial_least_squares
 
     def scales(self, runs: Runs) -> Array:

@@ -1,7 +1,7 @@
 """The iterates u_m = V_m c of each method, from T̄ alone. Every factorisation is updated by one column a step.
 
-Scalars have shape (variants, problems, shifts), and coefficient vectors one more axis. Only ridge has more than one
-shift. A run that has broken down keeps its last iterate while the others go on.
+Scalars have shape (variants, problems, shifts), and coefficient vectors one more axis. Only the ridge methods have
+several shifts. A run that has broken down keeps its last iterate while the others go on.
 """
 
 from collections.abc import Iterator
@@ -90,6 +90,32 @@ def ridge(lanczos: Lanczos, shifts: Array) -> Iterator[Iterate]:
         iterate = Iterate(
             c, xp.where(pivot.sound, pivot.column.below * xp.abs(c[..., -1]), iterate.residual), pivot.sound
         )
+        yield iterate
+
+
+def penalised_least_squares(lanczos: Lanczos, shifts: Array) -> Iterator[Iterate]:
+    """Minimise ‖y − K α‖² + shift · αᵀK α over the basis of a whitened system. Iterate m costs m products.
+
+    A whitened residual all but ignores K's large eigenvalues, which are what predictions depend on. So it is only
+    reported, as a measure of how nearly the basis solves the system.
+    """
+    xp, progress = lanczos.xp, partial_least_squares(lanczos)
+    iterate = _start(next(progress).residual + xp.zeros_like(shifts))
+    yield iterate
+    directions = xp.zeros((*iterate.residual.shape, 0, 0))  # rows, orthonormal in the objective's quadratic form
+    moments = xp.zeros((*lanczos.norm.shape, 0))
+    for j, (whitened, column) in enumerate(zip(progress, lanczos.columns(), strict=True)):
+        fitted, dual, targets = (overlap[:, :, None] for overlap in lanczos.overlaps[j])
+        form, moments = fitted + shifts[:, None] * dual, xp.concatenate([moments, targets], axis=-1)
+        known = (directions * form[..., None, :-1]).sum(axis=-1)
+        direction = _lengthen(-(known[..., None] * directions).sum(axis=-2), 1.0)
+        pivot = form[..., -1] - (known**2).sum(axis=-1)
+        noise = shifts * column.noise * (direction**2).sum(axis=-1) + 1e-13 * fitted[..., -1]
+        sound = whitened.fresh & (pivot > noise)
+        direction = _times(sound / xp.sqrt(xp.where(sound, pivot, 1.0)), direction)
+        directions = xp.concatenate([_lengthen(directions), direction[..., None, :]], axis=-2)
+        c = _lengthen(iterate.coefficients) + _times((direction * moments).sum(axis=-1), direction)
+        iterate = Iterate(c, whitened.residual + xp.zeros_like(shifts), whitened.fresh & iterate.fresh)
         yield iterate
 
 

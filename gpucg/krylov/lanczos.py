@@ -1,7 +1,7 @@
 """One orthonormal basis per run, with A V_m = V_(m+1) T̄_m. It serves every method."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, product
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,17 @@ class Column(NamedTuple):
     below: Array
     noise: Array
     """Eigenvalues of T smaller than this are rounding error."""
+
+
+class Overlaps(NamedTuple):
+    """Inner products of basis vector j's values K α_j, on the training rows. The last axis is i ≤ j."""
+
+    fitted: Array
+    """With K α_i."""
+    dual: Array
+    """With α_i."""
+    targets: Array
+    """With y."""
 
 
 class Stack:
@@ -45,6 +56,13 @@ class Stack:
             total += weights[..., start : start + BLOCK] @ self.blocks[start // BLOCK][:variants, :, : used - start]
         return total
 
+    def dots(self, w: Array) -> Array:
+        """Each vector's inner product with `w`, along the last axis."""
+        out = namespace(w).empty((*w.shape[:2], self.size))
+        for start, run in product(range(0, self.size, BLOCK), np.ndindex(w.shape[:2])):
+            out[run][start : start + BLOCK] = self.blocks[start // BLOCK][run][: self.size - start] @ w[run]
+        return out
+
     def project_out(self, w: Array) -> None:
         for index, block in enumerate(self.blocks):
             block = block[:, :, : self.size - index * BLOCK]
@@ -58,7 +76,8 @@ class Stack:
 class Lanczos:
     def __init__(self, system: System) -> None:
         self.system, self.xp = system, namespace(system.rhs)
-        self.basis, self.predictions = Stack(), Stack()
+        self.basis, self.predictions, self._duals, self._fitted = Stack(), Stack(), Stack(), Stack()
+        self.overlaps: list[Overlaps] = []
         self.norm = self._length(system.rhs)
         self._columns: list[Column] = []
         self._previous, self._next = 0.0, system.rhs / self.xp.where(self.norm > 0, self.norm, 1.0)
@@ -70,6 +89,11 @@ class Lanczos:
     def passes(self) -> int:
         return len(self._columns)
 
+    @property
+    def models(self) -> Stack:
+        """Variant 0's basis for `System.coefficients`. Applying a whitener anew would round it differently."""
+        return self._duals if self._duals.size else self.basis
+
     def columns(self) -> Iterator[Column]:
         """T̄ from its first column on. Each one not yet known costs one product."""
         for j in count():
@@ -79,9 +103,13 @@ class Lanczos:
 
     def _extend(self) -> None:
         xp, v = self.xp, self._next
-        w, predictions = self.system.apply(v)
+        w, predictions, dual, fitted, agreement = self.system.apply(v)
         self.basis.append(v)
         self.predictions.append(predictions)
+        if fitted is not None:
+            self._duals.append(dual[:1])
+            self._fitted.append(fitted)
+            self.overlaps.append(Overlaps(self._fitted.dots(fitted), self._fitted.dots(dual), agreement))
         if self._columns:
             w -= self._columns[-1].below * self._previous
         diagonal = (v * w).sum(axis=-1, keepdims=True)

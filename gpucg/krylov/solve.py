@@ -91,7 +91,7 @@ def _models(lanczos: Lanczos, method: Method, choices: list[Choice], held: HeldO
                 twins[:, p, 0, :step] = iterate.coefficients[:, p, choice.shift]
     dtype, stages = np.float32 if system.rounding > 1e-10 else np.float64, []
     for start in range(0, max(last, 1), BLOCK):
-        u = lanczos.basis.combine(real[:, :, start : start + BLOCK]) if last else 0 * system.rhs[:1, :, None]
+        u = lanczos.models.combine(real[:, :, start : start + BLOCK]) if last else 0 * system.rhs[:1, :, None]
         coefficients = system.coefficients(u[0].swapaxes(0, 1))
         stages.append(to_host(coefficients.astype(dtype)))
     residuals = _held_residuals(lanczos, held, twins)[:, :, 0]

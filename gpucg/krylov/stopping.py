@@ -5,7 +5,6 @@ from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from scipy.ndimage import maximum_filter1d
 
 from gpucg_kernels.arrays import Array
 
@@ -92,17 +91,22 @@ def cross_validated(history: History) -> Choice:
 
 
 def settled(history: History) -> Choice:
-    """The same for a system with a ridge, whose limit is a good model but whose iterates swing on the way there."""
-    error, steps, twins = history.error[:, 0], len(history.error) - 1, history.residual[:, 1:, 0].max(axis=1)
-    # The real run swings out of step with its twins, so a lucky dip in their error says nothing about it.
-    steady = maximum_filter1d(error, 3, mode="nearest")
-    best, recent = int(np.lexsort((error, steady))[0]), error[-max(3, steps // 4) :]
-    level = steps > 1 and recent.max() <= 1.007 * recent.min() and twins[-1] <= 0.3 * twins[0]
-    overfits = steps >= 2 * last_gain(steady) + 10 and twins[-1] <= 0.01 * twins[0]
+    """The same for a system with a ridge, whose iterates approach a good model and so need little patience.
+
+    The first shift is the planned one. Another must beat it by more than a trifle.
+    """
+    lowest = history.error.min(axis=0)
+    shift = 0 if lowest[0] <= 1.015 * lowest.min() else int(lowest.argmin())
+    error, steps, twins = history.error[:, shift], len(history.error) - 1, history.residual[:, 1:, 0].max(axis=1)
+    recent = error[-2 - steps // 3 :]
+    level = steps > 1 and recent.max() <= 1.01 * recent.min() and twins[-1] <= 0.3 * twins[0]
+    overfits = steps >= 1.5 * last_gain(error) + 5 and twins[-1] <= 0.03 * twins[0]
     done = level or overfits or twins[-1] <= 1e-7 * twins[0]
+    # An early dip of a trifle is the held-out rows' luck.
+    best = int(np.flatnonzero(error <= 1.005 * error.min())[-1])
     choice = _transferred(history, best)
     step = max(choice.step, min(best, _latest(history)))
-    return replace(choice, step=step, reason=StopReason.CROSS_VALIDATED if done else None)
+    return replace(choice, step=step, shift=shift, reason=StopReason.CROSS_VALIDATED if done else None)
 
 
 def last_gain(error: Array) -> int:

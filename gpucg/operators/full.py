@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpucg.operators.runs import Runs
+from gpucg.operators.system import Image
 from gpucg.operators.team import Team
 from gpucg.operators.whitener import Whitener
 from gpucg_kernels.arrays import Array, to_host
@@ -22,38 +23,33 @@ class FullSystem:
         runs: Runs,
         team: Team,
         whitener: Whitener | None = None,
-        shift: Array | None = None,
+        shift: float = 0.0,
     ) -> None:
-        """`product` gives this member's share of K times each row of an array. `shift` is (problems, 1)."""
+        """`product` gives this member's share of K times each row of an array."""
         self.product, self.team, self.whitener, self.shift = product, team, whitener, shift
         self.xp, self.rounding = runs.xp, float(np.finfo(dtype).eps)
         self.roots = self.xp.sqrt(runs.weights(slice(None)))
         variants, problems = runs.shape
         firsts = runs.rows * np.arange(variants * problems).reshape(variants, problems, 1)
         self.held = self.xp.asarray(firsts + np.maximum(runs.held, 0)[:, None, :])
-        self.rhs = self._contract(self.roots * runs.targets(slice(None)))
+        self.targets = self.roots * runs.targets(slice(None))
+        self.rhs = whitener.contract(self.targets) if whitener else self.targets
 
-    def apply(self, u: Array) -> tuple[Array, Array]:
-        dual = self._expand(u)
+    def apply(self, u: Array) -> Image:
+        dual = self.whitener.expand(u) if self.whitener else u
         fitted = self.team.sum(self.product((self.roots * dual).reshape(-1, dual.shape[-1]))).reshape(dual.shape)
         predictions = fitted.ravel()[self.held]
         fitted *= self.roots
-        if self.shift is not None:
-            fitted += self.shift * dual
-        return self._contract(fitted), predictions
+        if not self.whitener:
+            return Image(fitted, predictions)
+        agreement = (fitted * self.targets).sum(axis=-1, keepdims=True)
+        return Image(self.whitener.contract(fitted + self.shift * dual), predictions, dual, fitted, agreement)
 
     def coefficients(self, u: Array) -> Array:
-        stages, problems, dimension = u.shape
-        return self._expand(u.reshape(1, -1, dimension)).reshape(stages, problems, -1) * self.roots[0]
+        return u[..., : self.roots.shape[-1]] * self.roots[0]
 
     def read(self, numbers: Array) -> Array:
         return self.team.agree(to_host(numbers))
-
-    def _expand(self, u: Array) -> Array:
-        return self.whitener.expand(u) if self.whitener else u
-
-    def _contract(self, r: Array) -> Array:
-        return self.whitener.contract(r) if self.whitener else r
 
 
 class StoredKernel:

@@ -13,6 +13,7 @@ from gpucg.backends.guard import Product
 from gpucg.backends.routes import Route
 from gpucg.operators.linalg import Landmarks
 from gpucg.operators.runs import Runs
+from gpucg.operators.system import Image
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.problem import Progress
@@ -59,10 +60,11 @@ class ProjectedSystem:
         self.chunks = [_Chunk(slice(start, stop), stop - first <= stream.kept_rows) for start, stop in stops]
         self.rhs = _times(_times(self._pass(None)[0], centres.inverse_factor.T), whitening.T)
 
-    def apply(self, u: Array) -> tuple[Array, Array]:
+    def apply(self, u: Array) -> Image:
         weights = _times(u, self.whitening)
         back, predictions = self._pass(_times(weights, self.centres.inverse_factor))
-        return _times(_times(back, self.centres.inverse_factor.T) + self.shift * weights, self.whitening.T), predictions
+        gradient = _times(back, self.centres.inverse_factor.T) + self.shift * weights
+        return Image(_times(gradient, self.whitening.T), predictions)
 
     def coefficients(self, u: Array) -> Array:
         return _times(_times(u, self.whitening), self.centres.inverse_factor)

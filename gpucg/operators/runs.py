@@ -1,8 +1,7 @@
 """The regressions that share one fit's passes over the kernel.
 
 Runs form a grid of variants × problems. Variant 0 uses every row, and each other variant is a twin that leaves out
-one fold. A problem is one target, posed in one way. A target may be posed in two: without and with unlabelled rows,
-or under two ridges.
+one fold. A problem is one target, posed in one way. A target may be posed in two: without and with unlabelled rows.
 """
 
 from dataclasses import dataclass

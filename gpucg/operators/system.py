@@ -1,8 +1,21 @@
 """All that the solver sees of a problem."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gpucg_kernels.arrays import Array
+
+
+class Image(NamedTuple):
+    """What one pass finds out about the models `u`."""
+
+    product: Array
+    """A u."""
+    predictions: Array
+    """On each variant's held-out rows."""
+    dual: Array = None
+    fitted: Array = None
+    agreement: Array = None
+    """The coefficients α, the values K α and their inner product with y. Only a whitened full system gives these."""
 
 
 class System(Protocol):
@@ -15,12 +28,13 @@ class System(Protocol):
     rounding: float
     """The relative rounding error of A's entries."""
 
-    def apply(self, u: Array) -> tuple[Array, Array]:
-        """A u, and what the models `u` predict on each variant's held-out rows."""
-        ...
+    def apply(self, u: Array) -> Image: ...
 
     def coefficients(self, u: Array) -> Array:
-        """Turn (stages, problems, dimension) solutions of variant 0 into the coefficients of k."""
+        """Turn (stages, problems, dimension) models of variant 0 into the coefficients of k.
+
+        They are combinations of the images' `dual` where there is one, and of the vectors `u` otherwise.
+        """
         ...
 
     def read(self, numbers: Array) -> Array:

@@ -58,12 +58,10 @@ class Whitener:
         self.factors = [_Factors(recipe, roots[variants], leaves[self.mine], team) for variants in self.groups]
 
     def expand(self, u: Array) -> Array:
-        """S u, for as many leading variants as `u` has."""
-        out = self.xp.zeros(u.shape)
+        """S u."""
+        out, own = self.xp.zeros(u.shape), u.reshape(*u.shape[:2], *self.leaves)[:, :, self.mine]
         for variants, factors in zip(self.groups, self.factors, strict=True):
-            if len(own := u[variants]):
-                own = own.reshape(*own.shape[:2], *self.leaves)[:, :, self.mine]
-                out[variants][:, :, factors.order] = factors.expand(own)
+            out[variants][:, :, factors.order] = factors.expand(own[variants])
         return self.team.sum(out)[:, :, : self.rows]
 
     def contract(self, r: Array) -> Array:
@@ -113,7 +111,7 @@ class _Factors:
         rough_enough = (
             self.threaded and dtype == "float32" and is_radial(profile) and mu > 0.01 * float(roots.max()) ** 2
         )
-        step = max(1, (2**18 if self.threaded else 2**25) // (size * max(size, rank)))
+        step = max(1, (2**19 if self.threaded else 2**25) // (size * max(size, rank)))
         parts = [slice(start, start + step) for start in range(0, count, step)]
         grams = team.sum(sum(in_order(build_quickly, parts, self.threaded), xp.zeros((len(roots), rank, rank))))
         # With C Cᵀ = I + GᵀG, W = C⁻ᵀ(C + I)⁻¹ makes I − G W Gᵀ a square root of (I + G Gᵀ)⁻¹.
@@ -121,8 +119,7 @@ class _Factors:
         self.middle = xp.stack([c.T @ xp.linalg.solve(add_to_diagonal(c.copy(), 1.0), c) for c in inverses])
 
     def expand(self, u: Array) -> Array:
-        u = self._correct(u * self.active[: len(u)], self.middle.swapaxes(1, 2)[: len(u)])
-        return self._by_leaf(u, self.inverse)
+        return self._by_leaf(self._correct(u * self.active, self.middle.swapaxes(1, 2)), self.inverse)
 
     def contract(self, r: Array) -> Array:
         u = self._by_leaf(r, self.inverse, transposed=True) * self.active
@@ -132,7 +129,7 @@ class _Factors:
         """u − u G middle Gᵀ, on each variant's own rows."""
         small = self.team.sum(self._by_leaf(u, self.smooth).sum(axis=2, dtype=float)) @ middle
         spread = self.xp.broadcast_to(small[:, :, None], (*u.shape[:3], small.shape[-1]))
-        return u - self._by_leaf(spread, self.smooth, transposed=True) * self.active[: len(u)]
+        return u - self._by_leaf(spread, self.smooth, transposed=True) * self.active
 
     def _by_leaf(self, u: Array, matrices: Array, transposed: bool = False) -> Array:
         """Each leaf's stretch of `u` times that leaf's matrix."""
