@@ -1,7 +1,7 @@
 """Compile the GPU kernels without a device, and read their machine code.
 
 Prints inner-loop instructions per matrix entry for Triton and KeOps. With --all, it also checks that every kind of
-variant compiles for sm_80 and sm_90, fits in shared memory and, in the dot form, uses tensor cores and no spills.
+variant compiles for sm_80 and sm_90, fits in shared memory, spills nothing and, in the dot form, uses tensor cores.
 """
 
 import argparse
@@ -82,8 +82,7 @@ def check(cases: list[tuple[str, int, Form, int, bool]]) -> bool:
     for case, capability in product(cases, SHARED_BYTES):
         compiled = compile_variant(variant(*case, capability), capability)
         code, shared = read(compiled.asm["cubin"]), compiled.metadata.shared
-        # The difference form is measurably faster with a tile that spills a little.
-        fine = shared <= SHARED_BYTES[capability] and (case[2] != "dot" or (code.tensor_cores and not code.spills))
+        fine = shared <= SHARED_BYTES[capability] and not code.spills and (code.tensor_cores or case[2] != "dot")
         print("ok " if fine else "BAD", *case, f"sm_{capability}", f"{shared} B shared", code)
         sound &= fine
     return sound

@@ -54,7 +54,7 @@ def test_few_rows_or_few_columns(cupy, random, backend, shape):
 
 
 @pytest.mark.parametrize("backend", [*ENGINES, "auto"])
-@pytest.mark.parametrize("columns", [1, 6])
+@pytest.mark.parametrize("columns", [1, 2, 6])
 def test_far_clusters_move_to_differences(cupy, random, backend, columns):
     X = (random.standard_normal((260, 3)) + 1e4 * random.choice([-1, 1], (260, 1))).astype("f4")
     assert "difference form) is" in check(cupy, backend, X, columns=columns).reason

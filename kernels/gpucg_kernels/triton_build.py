@@ -73,7 +73,7 @@ def choose_tile(layout: Layout, columns: int, capability: int) -> Tile:
         return Tile(32, 128, 8, 2) if layout.chunk > 32 or columns > 32 else Tile(64, 128, 8, 2)
     resident = min(128 // columns, 128 if hopper else 64 if layout.chunk < 128 else 32)
     if not layout.tail:
-        return Tile(64, 128 if hopper else 64, 4, 1)
+        return Tile(64, resident, 4, 1)
     if layout.chunks > 1:
         return Tile(128, resident, 8, 4 if hopper else 2)
     return Tile(64, resident, 4, 3 if layout.chunk < 64 else 1)
