@@ -44,8 +44,9 @@ def long_job(folder, **model):
 
 def start_and_wait(command, output, segments):
     """Start a job, and return once it has written that many checkpoint segments."""
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with (log := output.with_suffix(".log")).open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT)
     while len(list(output.glob("checkpoint-*/*.npz"))) < segments:
-        assert process.poll() is None, process.stdout.read()
+        assert process.poll() is None, log.read_text()
         time.sleep(0.005)
     return process
