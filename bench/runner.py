@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_info
+
 from bench.common import Row
 from gpucg.files import write_text
 
@@ -33,6 +35,11 @@ def run_parts(
     if unknown := set(options.parts) - set(named):
         parser.error(f"no part is called {unknown.pop()!r}")
     options.output.mkdir(parents=True, exist_ok=True)
+    # OPENBLAS_CORETYPE can hold BLAS to older instructions, which flatters every ratio to a peer that uses it.
+    blas = {
+        f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info() if pool["user_api"] == "blas"
+    }
+    print(f"BLAS: {', '.join(sorted(blas))}", flush=True)
     results: dict[str, dict[str, object]] = {}
     for title in options.parts or named:
         rows, began = list[dict[str, object]](), time.monotonic()
