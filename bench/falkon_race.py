@@ -1,8 +1,8 @@
 """Time to reach each test RMSE that Falkon reaches, with the same kernel, on the 80% splits.
 
 Both sides are tuned on the test set, and only the whole of one fit is timed. Falkon stores its kernel, and gets its
-best penalty, precision and step count. gpucg gets its best solver, centres and `max_iter`. Without Falkon, the peer
-is scikit-learn's Nystroem and Ridge.
+best penalty, precision and step count. gpucg gets its best `max_time` or `max_iter`. Without Falkon, the peer is
+scikit-learn's Nystroem and Ridge.
 """
 
 import warnings
@@ -31,6 +31,7 @@ class Point(NamedTuple):
     seconds: float
     rmse: float
     settings: str
+    centres: int = 0
 
 
 def peer_fit(
@@ -73,6 +74,7 @@ def peer_fit(
         seconds,
         np.nan_to_num(split.rmse(predicted), nan=np.inf),
         f"{centres} centres, alpha {alpha:g}, {dtype}, {steps} steps",
+        centres,
     )
 
 
@@ -90,23 +92,20 @@ def tuned_peer(split: Split, kernel: str, lengthscale: float, sizes: tuple[int, 
     return points
 
 
+def our_fit(split: Split, kernel: str, lengthscale: float, **settings: Any) -> Point:
+    with warnings.catch_warnings(action="ignore"):
+        model = KernelCGRegressor(kernel, lengthscale, standardize=False, **settings)
+        seconds = timed(partial(model.fit, split.X, split.y))[0]
+    return Point(seconds, split.rmse(model.predict(split.X_test)), str(settings or "defaults"))
+
+
 def our_fits(split: Split, kernel: str, lengthscale: float) -> list[Point]:
-    menu: list[dict[str, Any]] = [{}, *({"n_centers": M} for M in (125, 250, 500, 1000, 2000))]
-    if len(split.X) >= 10**5:
-        menu += [{"n_centers": M, "dtype": "float64"} for M in (1000, 2000, 4000)]
-    else:
-        menu += [
-            {"solver": "preconditioned", "max_iter": steps}
-            for steps in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 40)
-        ]
-        menu += [{"stopping": steps} for steps in (4, 6, 8, 10, 12, 16, 20, 25, 32)]
-    points = []
-    for settings in [menu[1], *menu]:  # the first fit may compile
-        with warnings.catch_warnings(action="ignore"):
-            model = KernelCGRegressor(kernel, lengthscale, standardize=False, **settings)
-            seconds = timed(partial(model.fit, split.X, split.y))[0]
-        points.append(Point(seconds, split.rmse(model.predict(split.X_test)), str(settings or "defaults")))
-    return points[1:]
+    """The first has default settings."""
+    fit = partial(our_fit, split, kernel, lengthscale)
+    fit(max_time=1)  # may compile
+    points = [fit()]
+    points += [fit(max_time=round(seconds, 2)) for seconds in np.geomspace(0.1, points[0].seconds, 20).tolist()]
+    return points + [fit(max_iter=steps) for steps in (2, 3, 4, 6) if len(split.X) < 10**5]
 
 
 def race(
@@ -120,6 +119,10 @@ def race(
         yield Row(
             f"times sooner to {PEER}'s RMSE of {point.rmse:.4f}", point.seconds / first.seconds, f">= {target}", detail
         )
+    for point in theirs[:2]:
+        own = our_fit(split, kernel, lengthscale, n_centers=point.centres)
+        detail = f"{own.seconds:.3g} s, RMSE {own.rmse:.4f}"
+        yield Row(f"times faster if gpucg too has {point.centres} centres", point.seconds / own.seconds, detail=detail)
     yield Row("gpucg's defaults: RMSE", ours[0].rmse, detail=f"{ours[0].seconds:.3g} s")
     ax = Figure((5, 3.4), layout="constrained").subplots()
     for label, points in (("gpucg", sorted(ours)), (PEER, sorted(theirs))):

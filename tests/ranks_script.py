@@ -1,6 +1,7 @@
 """Run by test_mpi.py under mpiexec: fit with every solver, and save rank 0's predictions."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 from mpi4py import MPI
@@ -8,6 +9,7 @@ from sklearn.base import clone
 
 from gpucg import KernelCGRegressor
 from gpucg.fitting import model as model_module
+from gpucg.fitting import planning
 from gpucg.operators import ranks
 from tests.reference import problem
 
@@ -23,6 +25,11 @@ for solver in ("plain", "preconditioned", "projected"):
     results[f"fixed {solver}"] = clone(fixed).fit(X, np.c_[y, X[:, 0]], 1 + X[:, 1] ** 2).predict(Xt)
     results[f"fixed {solver} on two rows"] = fixed.fit(X[:2], y[:2]).predict(Xt[:5])
     results[f"default {solver}"] = KernelCGRegressor(solver=solver, max_time=600, comm=comm).fit(X, y).predict(Xt)
+sampled = replace(KernelCGRegressor(solver="preconditioned", comm=comm).fit(X, y).plan_, rows=900)
+results["default sampled"] = KernelCGRegressor(solver=sampled, comm=comm).fit(X, y).predict(Xt)
+# Ranks measure different speeds, so they come to different plans before they take the leader's.
+planning.Planner._speed, planning.PLAIN_ROWS = (2e6, 1e12, 3e5)[comm.rank], 0
+results["default at odd speeds"] = KernelCGRegressor(lengthscale=1, comm=comm).fit(*problem(4000)[:2]).predict(Xt)
 try:
     KernelCGRegressor(kernel="rbf", comm=comm).fit(X, y)
 except ValueError:  # an error on every rank is raised as usual

@@ -10,6 +10,7 @@ import pytest
 
 import gpucg
 from gpucg import Discrepancy, KernelCGClassifier, KernelCGRegressor
+from gpucg.fitting.plan import Plan
 from tests.reference import problem, relative, rmse
 from tests.standins import arrays
 
@@ -30,6 +31,7 @@ def test_fixed_steps_agree_with_the_cpu(cupy, backend):
         {"kernel": "auto"},
         {"solver": "preconditioned", "cv": 2},
         {"solver": "projected"},
+        {"solver": Plan("preconditioned", "cupy", "float64", "difference", shift=0.01, rank=32, leaf=100, rows=450)},
         {"method": "ridge", "lengthscale": 2},
         {"method": "pls", "lengthscale": 2},
     ],

@@ -2,14 +2,20 @@
 
 import logging
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.linalg
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial import KDTree
 
 from gpucg import KernelCGRegressor
 from gpucg.fitting import planning
+from gpucg.fitting.sampling import choose_rows
 from gpucg.operators.linalg import PivotedCholesky, inverse_cholesky
+from gpucg.operators.runs import Fold
 from gpucg.operators.team import Team
 from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
 from gpucg_kernels.formulas import matern32
@@ -74,6 +80,15 @@ def test_projection_converges_to_weighted_nystrom_ridge(random):
     assert relative(model.predict(Xt), gram("matern32", Xt, centres) @ dual) < 1e-6
 
 
+def test_pivoting_in_float32_factorises_the_kernel_on_its_pivots(random):
+    x = random.standard_normal((1300, 6))
+    pivoting = PivotedCholesky(matern32, x, 1e-3, 0, dtype="float32")
+    pivoting.extend(600)
+    K, factor, pivots = gram("matern32", x) + 1e-3 * np.eye(1300), pivoting.factor, pivoting.pivots
+    assert np.abs(factor[:, pivots].T @ factor - K[pivots]).max() < 1e-5
+    assert pivoting.residual == pytest.approx(np.delete(1 - (factor**2).sum(axis=0), pivots).mean(), rel=1e-4)
+
+
 def test_projection_stays_stable_in_float32_and_centres_grow_while_they_help():
     X, y, Xt, truth = problem(8000, 4)
     errors = [
@@ -83,6 +98,12 @@ def test_projection_stays_stable_in_float32_and_centres_grow_while_they_help():
     assert errors[2] < 1.05 * errors[1] < errors[0]
     assert KernelCGRegressor(lengthscale=1, solver="projected").fit(X[:2000], y[:2000]).n_centers_ > 500
     assert KernelCGRegressor(lengthscale=2, solver="projected").fit(X[:, :1], y).n_centers_ <= 1000
+
+
+def test_the_projected_twins_converge_even_if_the_real_run_takes_one_step():
+    X, y, Xt, truth = problem(2000, 4)
+    model = KernelCGRegressor(lengthscale=1, n_centers=1000).fit(X, y)
+    assert model.validation_rmse_ == pytest.approx(np.hypot(rmse(model.predict(Xt), truth), 0.1), rel=0.3)
 
 
 def test_a_mapped_file_streams_within_the_memory_limit(tmp_path):
@@ -98,6 +119,59 @@ def test_a_mapped_file_streams_within_the_memory_limit(tmp_path):
     assert rmse(model.predict(Xt), truth) < 0.2
 
 
+def sampling_plan(X, y, rows):
+    return replace(KernelCGRegressor(lengthscale=1, solver="preconditioned").fit(X[:500], y[:500]).plan_, rows=rows)
+
+
+def test_a_sampled_fit_is_weighted_ridge_on_its_rows_and_keeps_the_far_ones(random):
+    (X, y, Xt, _), weights = problem(6000), random.uniform(0.5, 1.5, 6000) * (np.arange(6000) % 7 > 0)
+    X[[5, 4001]] = [[9, 0, 0], [0, -12, 0]]
+    plan = replace(sampling_plan(X, y, 700), dtype="float64", shift=0.05)
+    model = KernelCGRegressor(lengthscale=1, solver=plan, stopping=25, standardize=False).fit(X, y, weights)
+    gaps, rows = KDTree(X).query(model.model_.points + model.model_.geometry.centre)
+    assert gaps.max() < 1e-12
+    assert len(set(rows)) == 700
+    assert {5, 4001} <= set(rows)
+    assert weights[rows].all()
+    dual = np.linalg.solve(gram("matern32", X[rows]) + np.diag(0.05 * weights[rows].mean() / weights[rows]), y[rows])
+    assert relative(model.predict(Xt), gram("matern32", Xt, X[rows]) @ dual) < 1e-6
+
+
+def test_a_sample_holds_out_enough_rows_for_honest_intervals(random):
+    X, y, Xt, truth = problem(1_000_000)
+    few = np.arange(3000)
+    model = KernelCGRegressor(lengthscale=2, solver=sampling_plan(X, y, 5000), cv=[(np.arange(3000, len(X)), few)])
+    lower, upper = model.fit(X, y).predict_interval(Xt)
+    observed = truth + 0.1 * random.standard_normal(len(truth))
+    assert 450 < len(model.model_.residuals) < 550
+    assert np.mean((lower <= observed) & (observed <= upper)) == pytest.approx(0.9, abs=0.04)
+
+
+@given(st.integers(20, 300), st.integers(10, 300), st.integers(0, 3), st.integers(0, 99))
+def test_sampled_folds_are_the_users_folds(total, count, splits, seed):
+    random, count = np.random.default_rng(seed), min(count, total)
+    x, parts = random.standard_normal((total, 2)), np.array_split(random.permutation(total), 7)
+    folds = tuple(Fold(np.sort(parts[i]), np.union1d(parts[i], parts[6])) for i in range(splits))
+    rows, within = choose_rows(random.permutation(total), count, x.__getitem__, folds, seed)
+    assert 0.98 * count <= len(set(rows)) == len(rows) <= count
+    for whole, part in zip(folds, within, strict=True):
+        assert len(part.held)
+        assert set(rows[part.held]) <= set(whole.held)
+        assert set(rows[part.excluded]) == set(whole.excluded) & set(rows)
+
+
+@pytest.mark.parametrize(("lengthscale", "noise", "solver"), [(0.5, 0.01, "preconditioned"), (4, 1, "projected")])
+def test_short_of_time_auto_takes_the_better_of_fewer_rows_and_fewer_centres(monkeypatch, lengthscale, noise, solver):
+    X, y, Xt, truth = problem(30_000, 4, noise)
+    monkeypatch.setattr(planning.Planner, "_speed", 1e7)
+    model = KernelCGRegressor(lengthscale=lengthscale).fit(X, y)
+    assert (model.solver_, bool(model.plan_.rows)) == (solver, solver == "preconditioned")
+    monkeypatch.setattr(planning.Planner, "_rivals", lambda *_: solver != "projected")
+    other = KernelCGRegressor(lengthscale=lengthscale).fit(X, y)
+    assert other.solver_ != solver
+    assert rmse(model.predict(Xt), truth) < rmse(other.predict(Xt), truth)
+
+
 def test_auto_follows_size_settings_memory_and_time(caplog, monkeypatch):
     X, y, *_ = problem(12_000)
     with caplog.at_level(logging.INFO, "gpucg"):
@@ -105,9 +179,9 @@ def test_auto_follows_size_settings_memory_and_time(caplog, monkeypatch):
     assert "preconditioned" in caplog.text
     assert KernelCGRegressor(lengthscale=2).fit(X[:900], y[:900]).solver_ == "plain"
     assert KernelCGRegressor(lengthscale=2, stopping=2).fit(X, y).solver_ == "plain"
-    assert KernelCGRegressor(lengthscale=2, max_memory="8MB").fit(X, y).solver_ == "projected"
+    assert len(KernelCGRegressor(lengthscale=2, max_memory="8MB").fit(X, y).dual_coef_) < len(X)
     monkeypatch.setattr(planning.Planner, "_speed", 1e6)
-    assert KernelCGRegressor(lengthscale=2, max_time=300).fit(X, y).solver_ == "projected"
+    assert len(KernelCGRegressor(lengthscale=2, max_time=300).fit(X, y).dual_coef_) < len(X)
 
 
 def test_limits_end_a_fit_with_its_best_model_so_far():

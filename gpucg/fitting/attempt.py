@@ -9,20 +9,19 @@ import numpy as np
 from gpucg.fitting.centres import Centres
 from gpucg.fitting.journal import Journalled
 from gpucg.fitting.plan import PASSES, Plan
-from gpucg.fitting.rules import Stop
+from gpucg.fitting.rules import DETUNING, Stop
 from gpucg.fitting.task import Task
 from gpucg.krylov.solve import HeldOut, Solution, Watch, solve
 from gpucg.krylov.stopping import StopReason
 from gpucg.operators.full import FullSystem, StoredKernel
 from gpucg.operators.projected import ProjectedSystem, Stream
+from gpucg.operators.runs import Runs
 from gpucg.operators.system import System
 from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
 from gpucg_kernels.arrays import Array, move
 
 RESIDUAL_SHARE = 0.5
 """How much of the diagonal that the landmarks leave goes into the preconditioner's μ, beside the ridge."""
-DETUNING = 0.7
-"""The operator's ridge over the plan's. Were the preconditioner its exact inverse, the basis would serve one ridge."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Outcome:
     plan: Plan
     solution: Solution
     points: Array
-    targets: int
+    runs: Runs
 
     @property
     def errors(self) -> Array:
@@ -41,13 +40,15 @@ class Outcome:
     @property
     def kept(self) -> Array:
         """For each target, the problem that does best on the held-out rows."""
-        return self.errors.reshape(-1, self.targets).argmin(axis=0) * self.targets + np.arange(self.targets)
+        targets = self.runs.y.shape[1]
+        return self.errors.reshape(-1, targets).argmin(axis=0) * targets + np.arange(targets)
 
 
 def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
+    task = task.sampled(plan.rows, task.team)
     runs = task.runs
     task.display.say(f"Plan: {plan}")
-    system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres)
+    system, points = _projected(task, plan, centres) if plan.n_centers else _full(task, plan, centres, stop)
     task.display.begin(PASSES[plan.solver], 2.0 * runs.rows * len(points) if plan.n_centers else float(runs.rows) ** 2)
     if task.journal:
         system = Journalled(system, task.journal)
@@ -59,15 +60,15 @@ def attempt(task: Task, plan: Plan, centres: Centres, stop: Stop) -> Outcome:
         task.display.end()
     if task.latest_product and not plan.n_centers:  # the engine may have given way to another
         plan = replace(plan, **vars(task.latest_product.route))
-    return Outcome(plan, solution, points, runs.y.shape[1])
+    return Outcome(plan, solution, points, runs)
 
 
-def _full(task: Task, plan: Plan, centres: Centres) -> tuple[System, Array]:
+def _full(task: Task, plan: Plan, centres: Centres, stop: Stop) -> tuple[System, Array]:
     team, runs = task.team, task.runs
     if task.profile is None:
         matrix = move(task.data.X, task.xp).astype(plan.dtype, copy=False)
         return FullSystem(StoredKernel(matrix, team), plan.dtype, runs, team), np.empty((runs.rows, 0))
-    whitener, shift = None, plan.shift * (1 if task.settings.method == "ridge" else DETUNING)
+    whitener, shift = None, plan.shift * (DETUNING if stop.tries_ridges else 1)
     if plan.rank:
         jitter = min(max(plan.shift / 1000, 1e-10), 1e-4)  # what lies far below the ridge is not worth a pivot
         landmarks, leaves = team.decide(

@@ -34,6 +34,10 @@ class Data:
     def mean_weight(self) -> float:
         return 1.0 if self.weight is None else float(self.weight.mean())
 
+    @property
+    def unit_weight(self) -> Array | None:
+        return None if self.weight is None else self.weight / self.mean_weight
+
     def check(self, team: Team) -> None:
         rows = team.share.of(len(self.X))
         require_finite(self.X[rows], "X", rows.start)
@@ -49,10 +53,14 @@ class Data:
             count if usable is None else usable, min(limit, count), replace=False
         )
 
+    def subset(self, rows: Array) -> "Data":
+        X, y = (array[namespace(array).asarray(rows)] for array in (self.X, self.y))
+        return Data(X, y, None if self.weight is None else self.weight[rows])
+
     def take(self, rows: Array, xp: ModuleType) -> Sample:
-        weight = np.ones(len(rows)) if self.weight is None else self.weight[rows]
-        x, y = (move(array[namespace(array).asarray(rows)], xp).astype(float) for array in (self.X, self.y))
-        return Sample(x, y, xp.asarray(weight))
+        part = self.subset(rows)
+        weight = np.ones(len(rows)) if part.weight is None else part.weight
+        return Sample(move(part.X, xp).astype(float), move(part.y, xp).astype(float), xp.asarray(weight))
 
     def learnable(self, rows: Array, folds: tuple[Fold, ...]) -> Array:
         """Positions in `rows` that may shape the geometry: not the first fold's, and one from each group."""

@@ -104,4 +104,10 @@ class Fit:
 
 
 def _ratio(new: Outcome, old: Outcome) -> float:
-    return float(np.mean((new.errors[new.kept] + 1e-300) / (old.errors[old.kept] + 1e-300)))
+    """Of held-out squared errors. The worst thousandth are clipped, or the luck of one outlier would decide."""
+    if not old.runs.folds:
+        return 1.0
+    squares = [outcome.solution.residuals[:, outcome.kept] ** 2 for outcome in (new, old)]
+    cap, weights = np.quantile(squares[1][1:], 0.999, axis=(0, 2))[:, None], old.runs.held_weights[:, None]
+    after, before = ((np.minimum(values, cap) * weights).sum(axis=(0, 2)) + 1e-300 for values in squares)
+    return float(np.mean(after / before))

@@ -131,7 +131,7 @@ def least_learned_ridge(rows: int, freedom: float) -> float:
 
 
 def estimate_ridge(
-    profile: Profile, sample: Sample, rows: int, precision: str, seed: int, learned: float | None
+    profile: Profile, sample: Sample, rows: int, precision: str, seed: int, learned: float | None, blocks: int
 ) -> tuple[float, bool]:
     """The ridge that suits these points, and whether it needs float64 products.
 
@@ -139,7 +139,7 @@ def estimate_ridge(
     """
     kappa = float(diagonal(profile, sample.x).mean()) or 1.0
     neighbours, spread = Neighbours(sample.x), 1.0
-    count, size = min(-(-len(sample) // 192), 24), 192
+    count, size = min(-(-len(sample) // 192), blocks), 192
     while True:
         curve = ridge_curve(profile, sample[neighbours.blocks((seed,), count, size, spread)])
         if curve.freedom[best_ridge(curve)] >= LEAST_FREEDOM or spread * size >= len(sample):

@@ -7,7 +7,7 @@ from gpucg.backends.routes import Route
 from gpucg.krylov.lanczos import BLOCK
 
 POOL_PER_CENTRE = 4
-PASSES = {"plain": 100, "preconditioned": 15, "projected": 20}
+PASSES = {"plain": 100, "preconditioned": 12, "projected": 16}
 """Typical counts, for estimates of time."""
 
 
@@ -24,6 +24,8 @@ class Plan:
     rank: int = 0
     leaf: int = 0
     n_centers: int = 0
+    rows: int = 0
+    """If not 0, the preconditioned solver fits a sample of this many rows."""
     expected_seconds: float = 0.0
     reason: str = ""
 
@@ -35,7 +37,8 @@ class Plan:
         return asdict(self)
 
     def __str__(self) -> str:
-        detail = {"preconditioned": f" (rank {self.rank})", "projected": f" ({self.n_centers:,} centres)"}
+        sample = f", {self.rows:,} sampled rows" if self.rows else ""
+        detail = {"preconditioned": f" (rank {self.rank}{sample})", "projected": f" ({self.n_centers:,} centres)"}
         return (
             f"{self.solver}{detail.get(self.solver, '')} on {self.backend} in {self.dtype}, "
             f"about {self.expected_seconds:.2g} s: {self.reason}"
@@ -59,24 +62,21 @@ class Size:
         return self.variants * self.problems
 
     def per_step(self, plan: Plan) -> int:
-        dimension = plan.n_centers or self.rows
+        dimension = plan.n_centers or plan.rows or self.rows
         stages = 2 * self.problems * dimension * (4 if plan.dtype == "float32" else 8)
         vectors = 2 * self.runs + self.problems if plan.rank else self.runs
-        return 8 * (vectors * dimension + self.runs * self.held) + stages
+        return 8 * (vectors * dimension + self.runs * min(self.held, plan.rows or self.rows)) + stages
 
     def fixed(self, plan: Plan) -> int:
         if plan.solver == "projected":
-            centres = plan.n_centers
-            return 8 * centres * (self.pool(centres) + 4 * centres) + 8 * self.pool(centres) * 3 * min(centres, 1024)
-        vectors = 8 * self.rows * (4 * (self.features + 2) + 14 * self.runs + 3 * BLOCK * self.problems)
+            centres, batch = plan.n_centers, 1024 if self.device else 256
+            return 8 * centres * (self.pool(centres) + 4 * centres) + 8 * self.pool(centres) * 3 * min(centres, batch)
+        rows = plan.rows or self.rows
+        vectors = 8 * rows * (4 * (self.features + 2) + 14 * self.runs + 3 * BLOCK * self.problems)
         itemsize = 4 if plan.dtype == "float32" else 8
-        factors = itemsize * self.rows * (plan.rank + plan.leaf) * max(1, self.variants - 1) // self.ranks
-        return (
-            vectors
-            + factors
-            + 8 * 16 * plan.rank**2
-            + (2**31 if self.device and self.rows > 2**16 else 0) * bool(plan.rank)
-        )
+        factors = itemsize * rows * (plan.rank + plan.leaf) * max(1, self.variants - 1) // self.ranks
+        batches = 2**31 if self.device and rows > 2**16 and plan.rank else 0
+        return vectors + factors + batches + 8 * 16 * plan.rank**2
 
     def least(self, plan: Plan) -> int:
         return self.fixed(plan) + BLOCK * self.per_step(plan)
@@ -90,13 +90,14 @@ class Size:
 
     def entries(self, plan: Plan) -> float:
         """The whole solve, counted in kernel entries. One costs about as much as `flops` dense operations."""
-        flops = 12
+        flops = self.features + 6
         if plan.solver == "projected":
             centres = plan.n_centers
             setup = centres**2 * (2 * self.pool(centres) + 3 * centres) / flops
             return setup + PASSES[plan.solver] * 2 * self.rows * centres / self.ranks
-        setup = self.rows * 4 * (plan.rank + plan.leaf) ** 2 / flops
-        return (setup + PASSES[plan.solver] * self.rows**2 / 2) / self.ranks
+        rows, width = plan.rows or self.rows, plan.rank + plan.leaf
+        setup, whitening = 3 * width**2 / flops, 60 * width / flops
+        return rows * (setup + PASSES[plan.solver] * (rows / 2 + whitening)) / self.ranks
 
 
 def in_words(size: float) -> str:

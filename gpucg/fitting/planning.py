@@ -11,6 +11,7 @@ from gpucg.fitting.neighbourhoods import estimate_ridge, float32_blur
 from gpucg.fitting.plan import PASSES, Plan, in_words
 from gpucg.fitting.settings import fixed_ridge, needs_plain, precision, solver_name
 from gpucg.fitting.task import Task
+from gpucg.operators.team import Team
 from gpucg_kernels.arrays import round_up, to_host
 from gpucg_kernels.formulas import LINEAR
 
@@ -21,7 +22,9 @@ PLAIN_ROWS = 5000
 AFFORDABLE_SECONDS = 60
 """What a solve may take when `max_time` is not set."""
 FIRST_CENTRES = 500
-SPECTRUM_RANK = 512
+FEWEST_SAMPLED_ROWS = 1000
+HASTE = 0.7
+"""Under `max_time`, more rows with this share of the usual passes beat fewer rows with all of them."""
 
 
 class Planner:
@@ -49,12 +52,11 @@ class Planner:
             )
         if not self.affordable(full):
             limit = "time" if self._fits(full) else "memory"
-            return self._checked(self._sketch("projected", f"the full kernel needs too much {limit}"))
+            return self._checked(self._reduced(f"the full kernel needs too much {limit}"))
         projected = self._sketch("projected", "the spectrum falls fast, so few centres lose nothing")
-        quicker = size.entries(full) > 4 * size.entries(replace(projected, n_centers=4 * FIRST_CENTRES))
-        if quicker and self.centres.uniform(SPECTRUM_RANK).residual < projected.shift:
-            return self._checked(projected)
-        return self._checked(full)
+        grown = replace(projected, n_centers=4 * FIRST_CENTRES)
+        quicker = size.entries(full) > 4 * size.entries(grown)
+        return self._checked(projected if quicker and self._rivals(grown, size.rows) else full)
 
     def larger(self, plan: Plan) -> Plan | None:
         """What to try after `plan`, whose centres were still too few."""
@@ -82,7 +84,31 @@ class Planner:
         return self._routed(plan) if self.affordable(plan, AFFORDABLE_SECONDS if harm < 0.02 else np.inf) else None
 
     def affordable(self, plan: Plan, seconds: float = AFFORDABLE_SECONDS) -> bool:
-        return self._fits(plan) and plan.expected_seconds < self._seconds_left(seconds)
+        haste = HASTE if self.settings.max_time and plan.rank else 1
+        return self._fits(plan) and haste * plan.expected_seconds < self._seconds_left(seconds)
+
+    def _reduced(self, reason: str) -> Plan:
+        """All rows on some centres, or the full kernel on some rows: whichever should be more accurate."""
+        projected = grown = self._sketch("projected", f"{reason}, and centres explain the rest")
+        # Growing to a number of centres takes about twice as long as the last attempt does.
+        while self.affordable(doubled := self._timed(replace(grown, n_centers=2 * grown.n_centers), 2)):
+            grown = doubled
+        if self._rivals(grown, (sampled := self._largest_sample(reason)).rows) or not self._fits(sampled):
+            return projected
+        return self._largest_sample(f"{reason}, and centres would explain too little")  # in the time now left
+
+    def _largest_sample(self, reason: str) -> Plan:
+        # Coarse steps seldom let the measured speed change the model. With max_time, the time matters more.
+        rows, step = self.size.rows, 0.95 if self.settings.max_time else 0.5
+        while True:
+            plan = self._sketch("preconditioned", reason, rows := max(int(rows * step), FEWEST_SAMPLED_ROWS))
+            if rows == FEWEST_SAMPLED_ROWS or self.affordable(plan):
+                return plan
+
+    def _rivals(self, projected: Plan, rows: int) -> bool:
+        """Whether the centres reach the directions of the kernel that `rows` rows would resolve above the noise."""
+        eigenvalue = self.centres.unexplained(projected.n_centers) / projected.n_centers
+        return rows * eigenvalue < 4 * projected.shift or rows < 2 * projected.n_centers
 
     def _seconds_left(self, default: float) -> float:
         return self.task.deadline - time.monotonic() if self.settings.max_time else default
@@ -90,10 +116,11 @@ class Planner:
     def _fits(self, plan: Plan) -> bool:
         return self.size.least(plan) <= self.task.budget
 
-    def _sketch(self, solver: str, reason: str) -> Plan:
+    def _sketch(self, solver: str, reason: str, sampled: int = 0) -> Plan:
         """A plan with everything but its engine."""
-        rows, wanted = self.size.rows, self.settings.n_centers
-        plan = Plan(solver, "", "float64" if self.precision == "float64" else "float32", "", reason=reason)
+        rows, wanted = sampled or self.size.rows, self.settings.n_centers
+        dtype = "float64" if self.precision == "float64" else "float32"
+        plan = Plan(solver, "", dtype, "", rows=sampled, reason=reason)
         if solver != "plain":
             shift, needs_double = self._ridge
             # On so few rows the projected solver spends its time on set-up, which is in float64 anyway.
@@ -110,8 +137,8 @@ class Planner:
                 plan = replace(plan, n_centers=plan.n_centers // 2)
         return self._timed(plan)
 
-    def _timed(self, plan: Plan) -> Plan:
-        return replace(plan, expected_seconds=self.size.entries(plan) / self._speed * self._slowdown(plan))
+    def _timed(self, plan: Plan, attempts: int = 1) -> Plan:
+        return replace(plan, expected_seconds=attempts * self.size.entries(plan) / self._speed * self._slowdown(plan))
 
     def _slowdown(self, plan: Plan) -> int:
         return (20 if self.size.device else 3) if plan.dtype == "float64" and self.precision != "float64" else 1
@@ -135,7 +162,8 @@ class Planner:
         return plan
 
     def _routed(self, plan: Plan) -> Plan:
-        task, wanted = self.task, plan.dtype if plan.dtype == "float64" else self.precision
+        task = self.task.sampled(plan.rows, Team())  # other ranks may have come to another plan
+        wanted = plan.dtype if plan.dtype == "float64" else self.precision
         if task.profile is None:
             dtype = "float32" if wanted == "float32" else "float64"
             return replace(plan, backend=task.xp.__name__, dtype=dtype, form="dot")
@@ -151,7 +179,10 @@ class Planner:
             return alpha, self.precision == "float64" or (
                 self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows)
             )
-        return estimate_ridge(task.profile, task.sample, self.size.rows, self.precision, task.seed, task.learned_ridge)
+        blocks = int(np.clip(24 * (self.settings.max_time or 1), 6, 24))  # they take some hundredths of a second
+        return estimate_ridge(
+            task.profile, task.sample, self.size.rows, self.precision, task.seed, task.learned_ridge, blocks
+        )
 
     @cached_property
     def _speed(self) -> float:

@@ -22,6 +22,8 @@ DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
 RIDGE_FACTORS = (1.0, 0.1, 0.3, 3.0, 10.0)
 """Multiples of the plan's ridge that the preconditioned solver's basis serves too, at no cost in passes."""
+DETUNING = 0.7
+"""The operator's multiple. Were the preconditioner its exact inverse, the basis would serve only that ridge."""
 
 
 class Stop:
@@ -29,6 +31,7 @@ class Stop:
         self.task, self.settings = task, task.settings
         stopping = task.settings.stopping
         self.steps = None if isinstance(stopping, (str, Discrepancy)) else int(stopping)
+        self.tries_ridges = stopping == "auto" and task.settings.method == "cg" and bool(task.runs.folds)
         self.most_steps = task.settings.max_iter or max(DEFAULT_MAX_ITER, self.steps or 0)
         if task.settings.method != "ridge" and task.settings.alpha not in ("auto", None):
             warnings.warn(
@@ -41,7 +44,7 @@ class Stop:
         if self.settings.method == "ridge" and plan.solver == "plain":
             return partial(ridge, shifts=self.task.xp.asarray(self.alphas / self.task.data.mean_weight))
         if self.settings.method == "cg" and plan.solver == "preconditioned":
-            factors = RIDGE_FACTORS if self.steps is None else RIDGE_FACTORS[:1]
+            factors = RIDGE_FACTORS if self.tries_ridges else RIDGE_FACTORS[:1]
             return partial(penalised_least_squares, shifts=self.task.xp.asarray(factors) * plan.shift)
         # On the centres, the Euclidean norm of the residual is the paper's norm.
         return conjugate_gradient if self.settings.method == "cg" and plan.solver == "plain" else partial_least_squares

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from gpucg.fitting.attempt import Outcome
 from gpucg.fitting.fit import Result
 from gpucg.fitting.model import Model
 from gpucg.fitting.task import Task
@@ -30,7 +31,7 @@ def summarise(task: Task, result: Result) -> tuple[Model, dict[str, Any]]:
         solution.coefficients[kept],
         runs.offset,
         solution.stages[: max(steps), kept],
-        _unseen_residuals(task, solution.residuals[:, kept]),
+        _unseen_residuals(task, outcome),
         outcome.plan.dtype,
     )
     pairs = list(zip(histories, choices, strict=True))
@@ -63,11 +64,11 @@ def summarise(task: Task, result: Result) -> tuple[Model, dict[str, Any]]:
     return model, facts
 
 
-def _unseen_residuals(task: Task, residuals: Array) -> Array:
-    real = task.runs.held_weights > 0
+def _unseen_residuals(task: Task, outcome: Outcome) -> Array:
+    real = outcome.runs.held_weights > 0
     if isinstance(task.settings.lengthscale, str) and real[:2].sum() >= FEWEST_RESIDUALS:
         real[2:] = False
-    return residuals.swapaxes(1, 2)[real]
+    return outcome.solution.residuals[:, outcome.kept].swapaxes(1, 2)[real]
 
 
 def _shortfall(task: Task, result: Result, problem: int, facts: dict[str, Any]) -> str:

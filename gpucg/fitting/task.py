@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
@@ -24,6 +25,7 @@ from gpucg.fitting.lengthscales import Search
 from gpucg.fitting.neighbourhoods import Sample
 from gpucg.fitting.plan import Size
 from gpucg.fitting.progress import Display
+from gpucg.fitting.sampling import CANDIDATES_PER_ROW, choose_rows
 from gpucg.fitting.scaling import choose_geometry
 from gpucg.fitting.settings import Settings, fixed_ridge, to_bytes
 from gpucg.operators.inputs import find_profile
@@ -44,6 +46,7 @@ class Task:
     journal: Journal | None = None
     began: float = field(default_factory=time.monotonic)
     latest_product: Product | None = None
+    samples: "dict[int, Task]" = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         settings, data = self.settings, self.data
@@ -96,6 +99,9 @@ class Task:
         parts = [self.geometry(move(X, self.xp)) for X in (self.data.X, self.data.unlabelled) if X is not None]
         return parts[0] if len(parts) == 1 else self.xp.concatenate(parts)
 
+    def points_at(self, rows: Array) -> Array:
+        return self.geometry(self.data.take(rows, self.xp).x)
+
     def product(self, x: Array, z: Array | None, precision: str, route: Route | None = None, **more: Any) -> Product:
         assert self.profile is not None
         return Product(x, z, self.profile, 1.0, self.settings.backend, precision, route, **more)
@@ -106,13 +112,30 @@ class Task:
             self.latest_product = self.product(self.points, None, precision, route, share=self.team.share)
         return self.latest_product
 
+    def sampled(self, count: int, team: Team) -> "Task":
+        """This fit on a sample of `count` rows that `team` agrees on, or with 0 on all. It keeps the geometry."""
+        if not count:
+            return self
+        if count not in self.samples or team.share.count > 1:
+            candidates = self.data.draw(self.seed, CANDIDATES_PER_ROW * count)
+            rows, folds = team.decide(
+                lambda: choose_rows(candidates, count, self.points_at, self.runs.folds, self.seed)
+            )
+            task = copy(self)
+            vars(task).pop("points", None)
+            task.data, task.latest_product, task.samples = self.data.subset(rows), None, {}
+            task.runs = replace(self.runs, y=task.data.y, weight=task.data.unit_weight, folds=folds)
+            task.size = replace(self.size, rows=len(rows), held=task.runs.held.shape[1])
+            self.samples = {count: task}
+        return self.samples[count]
+
     def _draw_seed(self) -> int:
         state = self.settings.random_state
         return int(state if isinstance(state, (int, np.integer)) else check_random_state(state).randint(2**31)) % 2**32
 
     def _lay_out_runs(self) -> Runs:
         settings, data = self.settings, self.data
-        weight = None if data.weight is None else data.weight / data.mean_weight
+        weight = data.unit_weight
         validates = settings.stopping == "auto" and not fixed_ridge(settings)
         folds: tuple[Fold, ...] = ()
         if validates or settings.cv is not None:

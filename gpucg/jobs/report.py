@@ -74,8 +74,9 @@ def _accuracy(metrics: dict[str, Any]) -> str:
 
 
 def _fit_facts(estimator: Any, metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    sampled = f" (the model is fitted to {len(estimator.dual_coef_):,} of them)" if estimator.plan_.rows else ""
     return [
-        ("Rows", f"{metrics['n_train']:,} training, {metrics['n_test']:,} test"),
+        ("Rows", f"{metrics['n_train']:,} training{sampled}, {metrics['n_test']:,} test"),
         ("Model", f"{estimator.kernel_} kernel, {estimator.solver_} solver, {estimator.backend_}, {estimator.dtype_}"),
         ("Stop", f"step {metrics['n_iter']}, {metrics['stop_reason']}"),
         ("Cost", f"{metrics['fit_seconds']:.3g} s, {metrics['n_passes']} passes"),

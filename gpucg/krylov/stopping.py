@@ -101,7 +101,11 @@ def settled(history: History) -> Choice:
     recent = error[-2 - steps // 3 :]
     level = steps > 1 and recent.max() <= 1.01 * recent.min() and twins[-1] <= 0.3 * twins[0]
     overfits = steps >= 1.5 * last_gain(error) + 5 and twins[-1] <= 0.03 * twins[0]
-    done = level or overfits or twins[-1] <= 1e-7 * twins[0]
+    # A twin can take long over a held-out outlier. Once the real run has converged, a rough error will do.
+    real = history.residual[:, 0, 0]
+    converged = real[-1] ** 2 * error[0] <= 1e-5 * real[0] ** 2 * error[-1]
+    steady = steps > 1 and error[-3:].max() <= 1.03 * error[-3:].min()
+    done = level or overfits or (converged and steady) or twins[-1] <= 1e-7 * twins[0]
     # An early dip of a trifle is the held-out rows' luck.
     best = int(np.flatnonzero(error <= 1.005 * error.min())[-1])
     choice = _transferred(history, best)

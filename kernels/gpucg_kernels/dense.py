@@ -1,12 +1,15 @@
 """Blocks of a kernel matrix, formed in full from float64 distances, on NumPy or CuPy arrays."""
 
+import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpucg_kernels.arrays import Array, namespace, on_device
 from gpucg_kernels.formulas import Profile, is_radial
+from gpucg_kernels.threads import in_order
 
 SAFE_SQUARED_NORM = 1e5
 """Up to here, distances by a matrix product are good to about 1e-10."""
+TILE_ENTRIES = 2**16
 
 
 def exact_block(profile: Profile, x: Array, z: Array, weights: Array | None = None) -> Array:
@@ -21,6 +24,19 @@ def block(profile: Profile, x: Array, z: Array, dtype: str = "float64") -> Array
     """k(x_i, z_j), quickly, over any leading batch axes."""
     r2 = squared_distances(x, z) if is_radial(profile) else -2 * x @ z.swapaxes(-1, -2)
     return profile(r2.astype(dtype, copy=False), namespace(x))
+
+
+def large_block(profile: Profile, x: Array, z: Array) -> Array:
+    """`block` of two lists of points. On the host it goes by tiles, whose temporaries stay in cache."""
+    if on_device(x):
+        return block(profile, x, z)
+    out, step = np.empty((len(x), len(z))), max(32, TILE_ENTRIES // len(z))
+
+    def fill(start: int) -> None:
+        out[start : start + step] = block(profile, x[start : start + step], z)
+
+    list(in_order(fill, range(0, len(x), step)))
+    return out
 
 
 def diagonal(profile: Profile, x: Array) -> Array:
