@@ -14,7 +14,7 @@ from scipy.spatial import KDTree
 from gpucg import KernelCGRegressor
 from gpucg.fitting import planning
 from gpucg.fitting.sampling import choose_rows
-from gpucg.operators.linalg import PivotedCholesky, inverse_cholesky
+from gpucg.operators.linalg import PivotedCholesky, add_to_diagonal, inverse_cholesky, lower_gram
 from gpucg.operators.runs import Fold
 from gpucg.operators.team import Team
 from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
@@ -25,6 +25,12 @@ from tests.reference import gram, problem, relative, rmse
 def test_inverse_cholesky_inverts_the_factor(random):
     matrices = np.stack([gram("matern12", random.standard_normal((101, 2))) for _ in range(2)])
     np.testing.assert_allclose(inverse_cholesky(matrices), np.linalg.inv(np.linalg.cholesky(matrices)), atol=1e-9)
+
+
+def test_a_lower_triangle_is_enough_to_factorise(random):
+    rows = random.standard_normal((1100, 40))
+    expected = np.linalg.inv(np.linalg.cholesky(rows @ rows.T + np.eye(1100)))
+    assert relative(inverse_cholesky(add_to_diagonal(lower_gram(rows), 1.0)), expected) < 1e-10
 
 
 def test_each_variants_whitener_inverts_the_preconditioner_on_its_own_rows(random):

@@ -1,13 +1,12 @@
 """Choose landmarks, for the preconditioner and as the projected solver's centres."""
 
-from functools import cached_property, reduce
-from operator import iadd
+from functools import cached_property
 
 import numpy as np
 
 from gpucg.fitting.plan import Plan
 from gpucg.fitting.task import Task
-from gpucg.operators.linalg import PIECE_FLOPS, Landmarks, PivotedCholesky, add_to_diagonal, inverse_cholesky
+from gpucg.operators.linalg import Landmarks, PivotedCholesky, add_to_diagonal, inverse_cholesky, lower_gram
 from gpucg_kernels.arrays import Array, squared_norms, to_host
 from gpucg_kernels.dense import diagonal
 from gpucg_kernels.formulas import is_radial
@@ -50,13 +49,11 @@ class Centres:
             factor, pivoting.factor = pivoting.factor, None
             factor *= task.xp.asarray(np.sqrt(weight).astype(factor.dtype))
             # A direction that one row of the pool shows is uncertain by what the rows it stands for leave unexplained.
-            doubt = task.xp.asarray(2 * pivoting.residual * (weight[pivoting.pivots] - 1).clip(0), factor.dtype)
-            step = len(pool) if task.size.device else max(512, int(4 * PIECE_FLOPS / len(factor) ** 2))
+            doubt = task.xp.asarray(2 * pivoting.residual * (weight[pivoting.pivots] - 1).clip(0))
+            gram = add_to_diagonal(lower_gram(factor), plan.shift + doubt)
+            factor = None  # frees it before the factorisations
             with threaded_blas():
-                pieces = (factor[:, start : start + step] for start in range(0, len(pool), step))
-                gram = add_to_diagonal(reduce(iadd, (piece @ piece.T for piece in pieces)), plan.shift + doubt)
-                factor = None  # frees it before the factorisations
-                whitening = inverse_cholesky(gram.astype(float, copy=False))
+                whitening = inverse_cholesky(gram)
             return pivoting.landmarks(), whitening
 
         return task.team.decide(choose)

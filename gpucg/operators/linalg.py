@@ -21,8 +21,22 @@ def times(a: Array, b: Array) -> Array:
     return np.concatenate([a @ b[..., start : start + step] for start in range(0, b.shape[-1], step)], axis=-1)
 
 
+def lower_gram(rows: Array) -> Array:
+    """The lower triangle of rows rowsᵀ, in float64. OpenBLAS's own threads can crash on this from 16,000 rows."""
+    xp, size = namespace(rows), len(rows)
+    out, step = xp.zeros((size, size)), 4096 if on_device(rows) else 512
+
+    def fill(corner: tuple[int, int]) -> None:
+        top, left = (slice(start, start + step) for start in corner)
+        out[top, left] = rows[top] @ rows[left].T
+
+    corners = [(top, left) for top in range(0, size, step) for left in range(0, top + 1, step)]
+    list(in_order(fill, corners, not on_device(rows)))
+    return out
+
+
 def inverse_cholesky(matrices: Array) -> Array:
-    """L⁻¹ with L Lᵀ = matrix, over any batch axes. By halves, so that matrix products do nearly all the work."""
+    """L⁻¹ with L Lᵀ = matrix, from its lower triangle, over any batch axes. By halves, so that products do the work."""
     xp, size = namespace(matrices), matrices.shape[-1]
     if size <= (64 if on_device(matrices) else 24):
         return xp.linalg.inv(xp.linalg.cholesky(matrices)) * xp.tri(size, dtype=matrices.dtype)
