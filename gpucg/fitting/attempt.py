@@ -9,7 +9,7 @@ import numpy as np
 from gpucg.fitting.centres import Centres
 from gpucg.fitting.journal import Journalled
 from gpucg.fitting.plan import PASSES, Plan
-from gpucg.fitting.rules import DETUNING, Stop
+from gpucg.fitting.rules import Stop
 from gpucg.fitting.task import Task
 from gpucg.krylov.solve import HeldOut, Solution, Watch, solve
 from gpucg.krylov.stopping import StopReason
@@ -22,6 +22,9 @@ from gpucg_kernels.arrays import Array, move
 
 RESIDUAL_SHARE = 0.5
 """How much of the diagonal that the landmarks leave goes into the preconditioner's μ, beside the ridge."""
+DETUNING, NEARLY_EXACT = 0.7, 30
+"""A preconditioner that nearly inverts the operator gives a basis that serves no other ridge. So the operator's ridge
+is detuned, unless the landmarks leave this many times the ridge unexplained."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def _full(task: Task, plan: Plan, centres: Centres, stop: Stop) -> tuple[System,
     if task.profile is None:
         matrix = move(task.data.X, task.xp).astype(plan.dtype, copy=False)
         return FullSystem(StoredKernel(matrix, team), plan.dtype, runs, team), np.empty((runs.rows, 0))
-    whitener, shift = None, plan.shift * (DETUNING if stop.tries_ridges else 1)
+    whitener, shift = None, plan.shift
     if plan.rank:
         jitter = min(max(plan.shift / 1000, 1e-10), 1e-4)  # what lies far below the ridge is not worth a pivot
         landmarks, leaves = team.decide(
@@ -76,6 +79,7 @@ def _full(task: Task, plan: Plan, centres: Centres, stop: Stop) -> tuple[System,
         )
         roots = task.xp.sqrt(runs.weights(slice(None))[:, 0])
         mu = max(plan.shift + RESIDUAL_SHARE * landmarks.residual, 1e-9)
+        shift *= DETUNING if stop.tries_ridges and landmarks.residual < NEARLY_EXACT * shift else 1
         whitener = Whitener(Recipe(task.profile, task.points, landmarks, mu, plan.dtype), roots, leaves, team)
     product = partial(task.full_product(plan.dtype, plan.route), progress=task.display.within)
     return FullSystem(product, plan.dtype, runs, team, whitener, shift), task.points

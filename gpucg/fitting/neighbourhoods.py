@@ -139,12 +139,16 @@ def estimate_ridge(
     """
     kappa = float(diagonal(profile, sample.x).mean()) or 1.0
     neighbours, spread = Neighbours(sample.x), 1.0
-    count, size = min(-(-len(sample) // 192), blocks), 192
+    size = 192
+    most = min(-(-len(sample) // size), blocks)
     while True:
-        curve = ridge_curve(profile, sample[neighbours.blocks((seed,), count, size, spread)])
+        curve = ridge_curve(profile, sample[neighbours.blocks((seed,), min(most, 24), size, spread)])
         if curve.freedom[best_ridge(curve)] >= LEAST_FREEDOM or spread * size >= len(sample):
             break
         spread *= 8
+    # Near a small ridge the curve is flat, and the solve will be long, so more blocks are both needed and cheap.
+    if most > 24 and not learned and RIDGES[best_ridge(curve)] < 0.01:
+        curve = ridge_curve(profile, sample[neighbours.blocks((seed,), most, size, spread)])
     blurred = curve._replace(error=curve.error * (1 + (float32_blur(rows, curve.freedom) / RIDGES) ** 2))
     single, double = best_ridge(blurred, float32_blur(rows) / 5), best_ridge(curve, 1e-5 * float32_blur(rows))
     freedom = curve.freedom[np.argmax((learned or 0) >= RIDGES)]

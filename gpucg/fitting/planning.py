@@ -179,7 +179,7 @@ class Planner:
             return alpha, self.precision == "float64" or (
                 self.precision == "auto" and alpha < 100 * float32_blur(self.size.rows)
             )
-        blocks = int(np.clip(24 * (self.settings.max_time or 1), 6, 24))  # they take some hundredths of a second
+        blocks = int(np.clip(24 * (self.settings.max_time or np.inf), 6, 64))  # each takes a few milliseconds
         return estimate_ridge(
             task.profile, task.sample, self.size.rows, self.precision, task.seed, task.learned_ridge, blocks
         )

@@ -22,8 +22,6 @@ DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
 RIDGE_FACTORS = (1.0, 0.1, 0.3, 3.0, 10.0)
 """Multiples of the plan's ridge that the preconditioned solver's basis serves too, at no cost in passes."""
-DETUNING = 0.7
-"""The operator's multiple. Were the preconditioner its exact inverse, the basis would serve only that ridge."""
 
 
 class Stop:
