@@ -109,7 +109,7 @@ class _Factors:
             return build(part, "float64")
 
         rough_enough = (
-            self.threaded and dtype == "float32" and is_radial(profile) and mu > 0.01 * float(roots.max()) ** 2
+            self.threaded and dtype == "float32" and is_radial(profile) and mu > 0.001 * float(roots.max()) ** 2
         )
         step = max(1, (2**19 if self.threaded else 2**25) // (size * max(size, rank)))
         parts = [slice(start, start + step) for start in range(0, count, step)]
