@@ -228,8 +228,9 @@ def test_results_are_replaced_only_when_asked(folder, capsys):
         (signal.SIGKILL, {"lengthscale": "shared"}),
         (signal.SIGTERM, {"solver": "preconditioned"}),
         (signal.SIGINT, {"n_centers": 1200, "stopping": 25}),
+        (signal.SIGKILL, {"stopping": "auto", "lengthscale": 0.7, "kernel": "gaussian", "max_memory": "20MB"}),
     ],
-    ids=["kill", "term", "int"],
+    ids=["kill", "term", "int", "sampled"],
 )
 def test_a_killed_job_resumes_to_the_same_predictions(tmp_path, capsys, monkeypatch, number, model):
     job = long_job(tmp_path, **model)

@@ -106,6 +106,19 @@ def test_projection_stays_stable_in_float32_and_centres_grow_while_they_help():
     assert KernelCGRegressor(lengthscale=2, solver="projected").fit(X[:, :1], y).n_centers_ <= 1000
 
 
+def test_a_memory_limit_costs_rows_and_is_kept():
+    X, y, Xt, truth = problem(60_000, 4, 0.05)
+    model = KernelCGRegressor(lengthscale=1, max_memory="50MB")
+    model.fit(X[:5000], y[:5000])
+    tracemalloc.start()
+    model.fit(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6
+    assert len(model.dual_coef_) == pytest.approx(model.plan_.rows, rel=0.02)
+    assert rmse(model.predict(Xt), truth) < 0.1
+
+
 def test_the_projected_twins_converge_even_if_the_real_run_takes_one_step():
     X, y, Xt, truth = problem(2000, 4)
     model = KernelCGRegressor(lengthscale=1, n_centers=1000).fit(X, y)
@@ -133,7 +146,7 @@ def test_a_sampled_fit_is_weighted_ridge_on_its_rows_and_keeps_the_far_ones(rand
     (X, y, Xt, _), weights = problem(6000), random.uniform(0.5, 1.5, 6000) * (np.arange(6000) % 7 > 0)
     X[[5, 4001]] = [[9, 0, 0], [0, -12, 0]]
     plan = replace(sampling_plan(X, y, 700), dtype="float64", shift=0.05)
-    model = KernelCGRegressor(lengthscale=1, solver=plan, stopping=25, standardize=False).fit(X, y, weights)
+    model = KernelCGRegressor(lengthscale=1, solver=plan, stopping=35, standardize=False).fit(X, y, weights)
     gaps, rows = KDTree(X).query(model.model_.points + model.model_.geometry.centre)
     assert gaps.max() < 1e-12
     assert len(set(rows)) == 700

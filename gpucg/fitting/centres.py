@@ -102,7 +102,7 @@ class Centres:
         wanted = task.settings.n_centers
         rows = np.sort(
             task.data.draw(
-                task.seed, max(min(SCAN_ROWS, task.limit // 400), 8 * wanted if isinstance(wanted, int) else 0)
+                task.seed, max(min(SCAN_ROWS, task.most_drawn), 8 * wanted if isinstance(wanted, int) else 0)
             )
         )
         landmarks = team.decide(lambda: self.uniform(SCAN_RANK))

@@ -64,19 +64,18 @@ class RidgeCurve(NamedTuple):
 def ridge_curve(profile: Profile, blocks: Sample) -> RidgeCurve:
     """Leave-one-out error for every candidate ridge, from one eigendecomposition a block."""
     kappa = float(diagonal(profile, blocks.x).mean()) or 1.0
-    roots = namespace(blocks.x).sqrt(blocks.weight)[:, :, None]
     # Small eigenproblems are faster on the host than on a GPU.
-    grams = to_host(block(profile, blocks.x, blocks.x) * roots * roots.swapaxes(1, 2)) / kappa
-    targets = to_host(blocks.y * roots)
+    x, roots = to_host(blocks.x), np.sqrt(to_host(blocks.weight))[:, :, None]
+    targets = to_host(blocks.y) * roots
 
     def curve(index: int) -> Array:
-        values, vectors = np.linalg.eigh(grams[index])
+        values, vectors = np.linalg.eigh(block(profile, x[index], x[index]) * (roots[index] / kappa) * roots[index].T)
         inverse = 1 / (values.clip(0)[:, None] + RIDGES)
         precision = vectors**2 @ inverse
         dual = vectors @ (inverse * (vectors.T @ targets[index]).T[:, :, None])
         return np.stack([((dual / precision) ** 2).mean(axis=(0, 1)), 1 - (RIDGES * precision).mean(axis=0)])
 
-    return RidgeCurve(*np.mean(list(in_order(curve, range(len(grams)))), axis=0))
+    return RidgeCurve(*np.mean(list(in_order(curve, range(len(x)))), axis=0))
 
 
 def best_ridge(curve: RidgeCurve, floor: float = 0.0, slack: float = 1e-3) -> int:

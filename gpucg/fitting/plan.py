@@ -56,6 +56,7 @@ class Size:
     held: int
     ranks: int
     device: bool
+    threads: int
 
     @property
     def runs(self) -> int:
@@ -75,7 +76,9 @@ class Size:
         vectors = 8 * rows * (4 * (self.features + 2) + 14 * self.runs + 3 * BLOCK * self.problems)
         itemsize = 4 if plan.dtype == "float32" else 8
         factors = itemsize * rows * (plan.rank + plan.leaf) * max(1, self.variants - 1) // self.ranks
-        batches = 2**31 if self.device and rows > 2**16 and plan.rank else 0
+        batches = 24 * plan.leaf * (plan.leaf + plan.rank) * self.threads
+        if self.device and rows > 2**16 and plan.rank:
+            batches = 2**31
         return vectors + factors + batches + 8 * 16 * plan.rank**2
 
     def least(self, plan: Plan) -> int:

@@ -93,7 +93,8 @@ class Planner:
         # Growing to a number of centres takes about twice as long as the last attempt does.
         while self.affordable(doubled := self._timed(replace(grown, n_centers=2 * grown.n_centers), 2)):
             grown = doubled
-        if self._rivals(grown, (sampled := self._largest_sample(reason)).rows) or not self._fits(sampled):
+        sampled = self._largest_sample(reason)
+        if not self._fits(sampled) or (self._fits(projected) and self._rivals(grown, sampled.rows)):
             return projected
         return self._largest_sample(f"{reason}, and centres would explain too little")  # in the time now left
 
@@ -127,15 +128,22 @@ class Planner:
             free = solver == "projected" and self.precision == "auto" and rows <= 10 * FLOAT64_ROWS
             plan = replace(plan, shift=shift, dtype="float64" if needs_double or free else "float32")
         if solver == "preconditioned":
-            # Set-up costs n · rank², so a rank near √n keeps it at a fixed number of passes.
-            plan = replace(plan, rank=min(round_up(int(2.5 * rows**0.5), 32), 2048, rows), leaf=640)
-            while plan.rank > 32 and not self._fits(plan):
-                plan = replace(plan, rank=plan.rank // 2, leaf=max(plan.leaf // 2, 40))
+            plan = self._with_preconditioner(plan, rows)
         if solver == "projected":
             plan = replace(plan, n_centers=min(FIRST_CENTRES if isinstance(wanted, str) else int(wanted), rows))
             while wanted == "auto" and plan.n_centers > 32 and not self.affordable(self._timed(plan), np.inf):
                 plan = replace(plan, n_centers=plan.n_centers // 2)
         return self._timed(plan)
+
+    def _with_preconditioner(self, plan: Plan, rows: int) -> Plan:
+        # Set-up costs n · rank², so a rank near √n keeps it at a fixed number of passes.
+        rank = min(round_up(int(2.5 * rows**0.5), 32), 2048, rows)
+        plan = replace(plan, rank=rank, leaf=min(640, max(rows // 8, 160)))
+        # Fewer rows beat a feeble preconditioner, so it shrinks far only where all rows were asked for.
+        least_rank = 32 if self.settings.solver != "auto" or fixed_ridge(self.settings) else max(rank // 2, 32)
+        while plan.rank > least_rank and not self._fits(plan):
+            plan = replace(plan, rank=plan.rank // 2, leaf=max(plan.leaf // 2, 40))
+        return plan
 
     def _timed(self, plan: Plan, attempts: int = 1) -> Plan:
         return replace(plan, expected_seconds=attempts * self.size.entries(plan) / self._speed * self._slowdown(plan))

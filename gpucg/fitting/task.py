@@ -33,6 +33,7 @@ from gpucg.operators.runs import Fold, Runs
 from gpucg.operators.team import Team
 from gpucg_kernels.arrays import Array, move
 from gpucg_kernels.formulas import Profile
+from gpucg_kernels.threads import thread_count
 
 SAMPLE_VALUES = 2**23
 SAMPLE_ROWS = 2**17
@@ -58,11 +59,12 @@ class Task:
         free = int(0.8 * free_memory(self.xp)) // (self.team.neighbours if self.xp is np else 1)
         # Sizes that shape the model follow the user's limit alone, since free memory varies from run to run.
         self.limit = to_bytes(settings.max_memory or 2**62)
+        self.most_drawn = self.limit // 400  # NumPy may shuffle 50 row numbers for each one that it draws
         self.budget = min(self.team.gather(min(free, self.limit)))
         self.runs = self._lay_out_runs()
         variants, problems = self.runs.shape
-        held, ranks = self.runs.held.shape[1], self.team.share.count
-        self.size = Size(self.runs.rows, data.X.shape[1], variants, problems, held, ranks, self.xp is not np)
+        held, ranks, threads = self.runs.held.shape[1], self.team.share.count, self.team.agree(thread_count())
+        self.size = Size(self.runs.rows, data.X.shape[1], variants, problems, held, ranks, self.xp is not np, threads)
 
     def recall(self, compute: Callable[[], Entry]) -> Entry:
         return self.journal.recall(compute) if self.journal else compute()
@@ -117,7 +119,7 @@ class Task:
         if not count:
             return self
         if count not in self.samples or team.share.count > 1:
-            candidates = self.data.draw(self.seed, CANDIDATES_PER_ROW * count)
+            candidates = self.data.draw(self.seed, max(count, min(CANDIDATES_PER_ROW * count, self.most_drawn)))
             rows, folds = team.decide(
                 lambda: choose_rows(candidates, count, self.points_at, self.runs.folds, self.seed)
             )

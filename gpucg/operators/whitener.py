@@ -72,6 +72,12 @@ class Whitener:
         return self.team.sum(out.reshape(*r.shape[:2], -1))
 
 
+def _middle(gram: Array) -> Array:
+    """With C Cᵀ = I + GᵀG, W = C⁻ᵀ(C + I)⁻¹ makes I − G W Gᵀ a square root of (I + G Gᵀ)⁻¹."""
+    inverse = inverse_cholesky(add_to_diagonal(gram, 1.0))
+    return inverse.T @ namespace(gram).linalg.solve(add_to_diagonal(inverse.copy(), 1.0), inverse)
+
+
 class _Factors:
     """L⁻¹, G and each variant's W, for variants that differ only in the last rows of each leaf.
 
@@ -111,12 +117,13 @@ class _Factors:
         rough_enough = (
             self.threaded and dtype == "float32" and is_radial(profile) and mu > 0.001 * float(roots.max()) ** 2
         )
-        step = max(1, (2**19 if self.threaded else 2**25) // (size * max(size, rank)))
+        step = max(1, (2**18 if self.threaded else 2**25) // (size * max(size, rank)))
         parts = [slice(start, start + step) for start in range(0, count, step)]
         grams = team.sum(sum(in_order(build_quickly, parts, self.threaded), xp.zeros((len(roots), rank, rank))))
-        # With C Cᵀ = I + GᵀG, W = C⁻ᵀ(C + I)⁻¹ makes I − G W Gᵀ a square root of (I + G Gᵀ)⁻¹.
-        inverses = [inverse_cholesky(add_to_diagonal(gram, 1.0)) for gram in grams]
-        self.middle = xp.stack([c.T @ xp.linalg.solve(add_to_diagonal(c.copy(), 1.0), c) for c in inverses])
+        middle, mine = xp.zeros_like(grams), team.mine(range(len(grams)))
+        for variant, matrix in zip(mine, in_order(lambda v: _middle(grams[v]), mine, self.threaded), strict=True):
+            middle[variant] = matrix
+        self.middle = team.sum(middle)
 
     def expand(self, u: Array) -> Array:
         return self._by_leaf(self._correct(u * self.active, self.middle.swapaxes(1, 2)), self.inverse)
