@@ -62,17 +62,20 @@ class Size:
     def runs(self) -> int:
         return self.variants * self.problems
 
+    def fitted_rows(self, plan: Plan) -> int:
+        return plan.rows or self.rows
+
     def per_step(self, plan: Plan) -> int:
-        dimension = plan.n_centers or plan.rows or self.rows
+        dimension = plan.n_centers or self.fitted_rows(plan)
         stages = 2 * self.problems * dimension * (4 if plan.dtype == "float32" else 8)
         vectors = 2 * self.runs + self.problems if plan.rank else self.runs
-        return 8 * (vectors * dimension + self.runs * min(self.held, plan.rows or self.rows)) + stages
+        return 8 * (vectors * dimension + self.runs * min(self.held, self.fitted_rows(plan))) + stages
 
     def fixed(self, plan: Plan) -> int:
         if plan.solver == "projected":
             centres, batch = plan.n_centers, 1024 if self.device else 256
             return 8 * centres * (self.pool(centres) + 4 * centres) + 8 * self.pool(centres) * 3 * min(centres, batch)
-        rows = plan.rows or self.rows
+        rows = self.fitted_rows(plan)
         vectors = 8 * rows * (4 * (self.features + 2) + 14 * self.runs + 3 * BLOCK * self.problems)
         itemsize = 4 if plan.dtype == "float32" else 8
         factors = itemsize * rows * (plan.rank + plan.leaf) * max(1, self.variants - 1) // self.ranks
@@ -98,7 +101,7 @@ class Size:
             centres = plan.n_centers
             setup = centres**2 * (2 * self.pool(centres) + 3 * centres) / flops
             return setup + PASSES[plan.solver] * 2 * self.rows * centres / self.ranks
-        rows, width = plan.rows or self.rows, plan.rank + plan.leaf
+        rows, width = self.fitted_rows(plan), plan.rank + plan.leaf
         setup, whitening = 3 * width**2 / flops, 60 * width / flops
         return rows * (setup + PASSES[plan.solver] * (rows / 2 + whitening)) / self.ranks
 

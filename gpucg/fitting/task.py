@@ -119,10 +119,7 @@ class Task:
         if not count:
             return self
         if count not in self.samples or team.share.count > 1:
-            candidates = self.data.draw(self.seed, max(count, min(CANDIDATES_PER_ROW * count, self.most_drawn)))
-            rows, folds = team.decide(
-                lambda: choose_rows(candidates, count, self.points_at, self.runs.folds, self.seed)
-            )
+            rows, folds = team.decide(lambda: self._choose_rows(count))
             task = copy(self)
             vars(task).pop("points", None)
             task.data, task.latest_product, task.samples = self.data.subset(rows), None, {}
@@ -130,6 +127,10 @@ class Task:
             task.size = replace(self.size, rows=len(rows), held=task.runs.held.shape[1])
             self.samples = {count: task}
         return self.samples[count]
+
+    def _choose_rows(self, count: int) -> tuple[Array, tuple[Fold, ...]]:
+        candidates = self.data.draw(self.seed, max(count, min(CANDIDATES_PER_ROW * count, self.most_drawn)))
+        return choose_rows(candidates, count, self.points_at, self.runs.folds, self.seed)
 
     def _draw_seed(self) -> int:
         state = self.settings.random_state

@@ -1,4 +1,4 @@
-"""The iterates u_m = V_m c of each method, from T̄ alone. Every factorisation is updated by one column a step.
+"""The iterates u_m = V_m c of each method, from small matrices. Every factorisation grows by one column a step.
 
 Scalars have shape (variants, problems, shifts), and coefficient vectors one more axis. Only the ridge methods have
 several shifts. A run that has broken down keeps its last iterate while the others go on.

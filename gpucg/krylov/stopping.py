@@ -98,19 +98,22 @@ def settled(history: History) -> Choice:
     lowest = history.error.min(axis=0)
     shift = 0 if lowest[0] <= 1.015 * lowest.min() else int(lowest.argmin())
     error, steps, twins = history.error[:, shift], len(history.error) - 1, history.residual[:, 1:, 0].max(axis=1)
-    recent = error[-2 - steps // 3 :]
-    level = steps > 1 and recent.max() <= 1.01 * recent.min() and twins[-1] <= 0.3 * twins[0]
+    level = _is_flat(error, 2 + steps // 3, 1.01) and twins[-1] <= 0.3 * twins[0]
     overfits = steps >= 1.5 * last_gain(error) + 5 and twins[-1] <= 0.03 * twins[0]
     # A twin can take long over a held-out outlier. Once the real run has converged, a rough error will do.
     real = history.residual[:, 0, 0]
     converged = real[-1] ** 2 * error[0] <= 1e-5 * real[0] ** 2 * error[-1]
-    steady = steps > 1 and error[-3:].max() <= 1.03 * error[-3:].min()
-    done = level or overfits or (converged and steady) or twins[-1] <= 1e-7 * twins[0]
+    done = level or overfits or (converged and _is_flat(error, 3, 1.03)) or twins[-1] <= 1e-7 * twins[0]
     # An early dip of a trifle is the held-out rows' luck.
     best = int(np.flatnonzero(error <= 1.005 * error.min())[-1])
     choice = _transferred(history, best)
     step = max(choice.step, min(best, _latest(history)))
     return replace(choice, step=step, shift=shift, reason=StopReason.CROSS_VALIDATED if done else None)
+
+
+def _is_flat(error: Array, window: int, factor: float) -> bool:
+    """Whether the last `window` errors lie within `factor` of one another. It takes two steps to tell."""
+    return len(error) > 2 and bool(error[-window:].max() <= factor * error[-window:].min())
 
 
 def last_gain(error: Array) -> int:
