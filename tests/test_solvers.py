@@ -51,13 +51,14 @@ def test_each_variants_whitener_inverts_the_preconditioner_on_its_own_rows(rando
 
 
 @pytest.mark.parametrize(("kernel", "lengthscale"), [("matern32", "auto"), ("gaussian", 2.5)])
-def test_preconditioning_matches_plain_in_far_fewer_steps(kernel, lengthscale):
+def test_preconditioning_matches_plain_in_far_fewer_passes(kernel, lengthscale):
     X, y, Xt, truth = problem(7000, 5)
     Xt, truth = (values[np.abs(Xt).max(axis=1) < 2.5] for values in (Xt, truth))  # or a few far rows decide it
     plain, quick = (
         KernelCGRegressor(kernel, lengthscale, solver=solver).fit(X, y) for solver in ("plain", "preconditioned")
     )
-    assert 2 * quick.n_iter_ < plain.n_iter_  # not n_passes_: the Gaussian case is solved again in float64
+    assert 2 * quick.n_iter_ < plain.n_iter_
+    assert 3 * quick.n_passes_ < plain.n_passes_
     assert np.hypot(rmse(quick.predict(Xt), truth), 0.1) < 1.02 * np.hypot(rmse(plain.predict(Xt), truth), 0.1)
 
 
@@ -198,9 +199,13 @@ def test_auto_follows_size_settings_memory_and_time(caplog, monkeypatch):
     assert "preconditioned" in caplog.text
     assert KernelCGRegressor(lengthscale=2).fit(X[:900], y[:900]).solver_ == "plain"
     assert KernelCGRegressor(lengthscale=2, stopping=2).fit(X, y).solver_ == "plain"
-    assert len(KernelCGRegressor(lengthscale=2, max_memory="8MB").fit(X, y).dual_coef_) < len(X)
+    cramped = KernelCGRegressor(lengthscale=2, max_memory="8MB").fit(X, y)
+    assert len(cramped.dual_coef_) < len(X)
+    assert "too much memory" in cramped.plan_.reason
     monkeypatch.setattr(planning.Planner, "_speed", 1e6)
-    assert len(KernelCGRegressor(lengthscale=2, max_time=300).fit(X, y).dual_coef_) < len(X)
+    hurried = KernelCGRegressor(lengthscale=2, max_time=300).fit(X, y)
+    assert len(hurried.dual_coef_) < len(X)
+    assert "too much time" in hurried.plan_.reason
 
 
 def test_limits_end_a_fit_with_its_best_model_so_far():
