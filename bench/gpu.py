@@ -23,7 +23,7 @@ from gpucg.krylov.iterates import conjugate_gradient
 from gpucg.krylov.lanczos import Lanczos
 from gpucg.operators.full import FullSystem
 from gpucg.operators.runs import Runs
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.formulas import PROFILES, gaussian
 from gpucg_kernels.triton_build import Layout, Tile, choose_tile
@@ -160,7 +160,7 @@ def step(options: Namespace) -> Iterator[Row]:
     cupy, (X, y), steps = array_module("cupy"), points(150 if options.toy else 10**6, 8, 2), 3 if options.toy else 50
     kernel = Product(cupy.asarray(X), None, gaussian, 2.0, "triton")
     alone = best_time(finished(partial(kernel, cupy.asarray(y.T.astype(float, order="C")))))
-    system = FullSystem(kernel, "float32", Runs(cupy, y, np.zeros(2), None, ()), Team())
+    system = FullSystem(kernel, "float32", Runs(cupy, y, np.zeros(2), None, ()), Communicator())
     residuals = (system.read(iterate.residual) for iterate in conjugate_gradient(Lanczos(system)))
     list(islice(residuals, 3))  # compiles CuPy's small kernels
     whole = timed(lambda: list(islice(residuals, steps)))[0] / steps

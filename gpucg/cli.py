@@ -45,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run, predict, init = command(_run), command(_predict), command(_init)
-    command(_info)
+    command(_info).add_argument(
+        "--check", action="store_true", help="run every engine and solver at small size, and fail if one is wrong"
+    )
     run.add_argument("job", type=Path, help="a YAML job file")
     run.add_argument("--output", type=Path, metavar="DIR", help="the folder for results, in place of the job's")
     run.add_argument(
@@ -107,19 +109,11 @@ def _init(options: argparse.Namespace) -> None:
     print(f"Wrote {options.output}")
 
 
-def _info(_: argparse.Namespace) -> None:
+def _info(options: argparse.Namespace) -> None:
     """Show which hardware and backends were found, and which will be used."""
-    import numpy as np
+    from gpucg.diagnostics import show_info
 
-    from gpucg.backends.devices import BACKENDS, array_module, describe, obstacle
-
-    xp = array_module("auto")
-    print(f"gpucg {gpucg.__version__} on {describe(xp)}")
-    for backend in BACKENDS:
-        print(f"  {backend:7}{f'unavailable: {reason}' if (reason := obstacle(backend)) else 'available'}")
-    operator = gpucg.KernelOperator(np.random.default_rng(0).standard_normal((512, 8), np.float32))
-    device = "there is no usable CUDA device" if xp is np else "there is a CUDA device"
-    print(f"auto will use {operator.backend}: {device}, and on trial data {operator.reason}.")
+    show_info(options.check)
 
 
 def _notation(options: argparse.Namespace) -> dict[str, Any]:

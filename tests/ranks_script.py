@@ -10,11 +10,11 @@ from sklearn.base import clone
 from gpucg import KernelCGRegressor
 from gpucg.fitting import model as model_module
 from gpucg.fitting import planning
-from gpucg.operators import ranks
+from gpucg.runtime import mpi
 from tests.reference import problem
 
 comm, results = MPI.COMM_WORLD, {}
-model_module.SHARED_ENTRIES, ranks.GRACE_SECONDS = 0, 1
+model_module.SHARED_ENTRIES, mpi.GRACE_SECONDS = 0, 1
 X, y, Xt, _ = problem(1501)
 if sys.argv[1] == "fail":
     X[-1, 0] = np.nan  # only the last rank reads this row

@@ -8,7 +8,7 @@ from gpucg.backends.guard import Product
 from gpucg.backends.routes import Route
 from gpucg_kernels import keops_engine, triton_build, triton_engine
 from gpucg_kernels.formulas import gaussian
-from gpucg_kernels.problem import Share
+from gpucg_kernels.problem import Shard
 from tests.reference import RADIAL, gram, relative
 
 ENGINES = ["triton", "keops", "cupy"]
@@ -88,7 +88,7 @@ def test_shares_and_launches_add_up_to_the_product(cupy, random, backend, monkey
     monkeypatch.setattr(keops_engine, "LAUNCH_WORK", 1e4)
     X, v, seen = random.standard_normal((800, 3)), random.standard_normal((1, 800)), []
     route = Route(backend, "float32", "dot")
-    parts = [Product(cupy.asarray(X), None, gaussian, 2.0, route=route, share=Share(i, 2)) for i in range(2)]
+    parts = [Product(cupy.asarray(X), None, gaussian, 2.0, route=route, shard=Shard(i, 2)) for i in range(2)]
     total = sum(part(cupy.asarray(v), seen.append).get() for part in parts)
     assert relative(total, v @ gram("gaussian", X, None, 2.0)) < 1e-5
     assert seen

@@ -7,7 +7,7 @@ import sys
 import matplotlib
 import pytest
 
-from gpucg.fitting.settings import FIELDS
+from gpucg.estimators.parameters import FIELDS
 from gpucg.jobs.jobfile import read_job
 from gpucg.jobs.schema import DataSection
 from tests.jobs import ROOT

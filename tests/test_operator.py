@@ -12,7 +12,7 @@ from scipy.sparse.linalg import aslinearoperator, cg, eigsh
 from gpucg import KernelOperator
 from gpucg.backends.guard import Product
 from gpucg_kernels.formulas import gaussian
-from gpucg_kernels.problem import Share
+from gpucg_kernels.problem import Shard
 from tests.reference import RADIAL, gram, relative
 
 CPU = pytest.mark.parametrize("backend", ["numba", "numpy"])
@@ -91,7 +91,7 @@ def test_user_polynomial_and_linear_kernels(random, backend):
 @CPU
 def test_shares_add_up_to_the_product(random, backend):
     X, v = random.standard_normal((3100, 2)), random.standard_normal((1, 3100))
-    total = sum(Product(X, None, gaussian, 1.0, backend, "float64", share=Share(i, 3))(v) for i in range(3))
+    total = sum(Product(X, None, gaussian, 1.0, backend, "float64", shard=Shard(i, 3))(v) for i in range(3))
     assert relative(total, v @ gram("gaussian", X)) < 1e-12
 
 

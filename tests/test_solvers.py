@@ -16,8 +16,8 @@ from gpucg.fitting import planning
 from gpucg.fitting.sampling import choose_rows
 from gpucg.operators.linalg import PivotedCholesky, add_to_diagonal, inverse_cholesky, lower_gram
 from gpucg.operators.runs import Fold
-from gpucg.operators.team import Team
 from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.formulas import matern32
 from tests.reference import gram, problem, relative, rmse
 
@@ -38,7 +38,9 @@ def test_each_variants_whitener_inverts_the_preconditioner_on_its_own_rows(rando
     weights[1, :20] = weights[2, 20:50] = weights[:, -1] = 0
     pivoting, leaves = PivotedCholesky(matern32, x, 1e-8, 0), split_into_leaves(x, 60)
     pivoting.extend(15)
-    whitener = Whitener(Recipe(matern32, x, pivoting.landmarks(), 0.1, "float64"), np.sqrt(weights), leaves, Team())
+    whitener = Whitener(
+        Recipe(matern32, x, pivoting.landmarks(), 0.1, "float64"), np.sqrt(weights), leaves, Communicator()
+    )
     applied = whitener.expand(whitener.contract(np.tile(np.eye(203), (3, 1, 1))))
     features, leaf_of = pivoting.landmarks().features(matern32, x), np.argsort(leaves.ravel())[:203] // leaves.shape[1]
     approximation = np.where(leaf_of[:, None] == leaf_of, gram("matern32", x), features @ features.T)

@@ -11,7 +11,7 @@ from gpucg.backends.routes import COMPILED, Route, routes
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.dense import exact_block
 from gpucg_kernels.formulas import Profile
-from gpucg_kernels.problem import Engine, EngineError, Problem, Progress, Share
+from gpucg_kernels.problem import Engine, EngineError, Problem, Progress, Shard
 from gpucg_kernels.threads import in_order
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
@@ -36,12 +36,12 @@ class Product:
         backend: str = "auto",
         precision: str = "auto",
         route: Route | None = None,
-        share: Share = Share(),
+        shard: Shard = Shard(),
     ) -> None:
         xp, features = namespace(x), x.shape[1]
         centre = xp.median(x[:: -(-len(x) // 255)].astype(float), axis=0)
         scales = np.broadcast_to(np.asarray(lengthscale, float), features)
-        self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", share)
+        self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", shard)
         self._tolerance = TOLERANCE[DTYPES[precision][0]]
         self._named = backend if route is None else route.backend
         self._left = [route] if route else routes(backend, on_device(x), profile, features, DTYPES[precision])
@@ -112,7 +112,7 @@ class Product:
     def _sampled_error(self) -> float:
         """The worst error of a sampled row, relative to that row's typical result."""
         rows, v, expected, sizes = self._reference
-        sample = replace(self._problem, x=rows, z=self._problem.columns, share=Share())
+        sample = replace(self._problem, x=rows, z=self._problem.columns, shard=Shard())
         with np.errstate(all="ignore"):
             engine = self.route.engine(self._posed(sample))
             errors = np.abs(to_host(engine.product(v))[0] - expected) + getattr(engine, "resolution", 0.0)

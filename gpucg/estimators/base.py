@@ -17,7 +17,7 @@ from gpucg.fitting.settings import Settings, check_settings
 from gpucg.fitting.summary import summarise
 from gpucg.fitting.task import Task
 from gpucg.operators.inputs import like, numbers, require_finite, unwrap
-from gpucg.operators.ranks import team_of
+from gpucg.runtime.mpi import communicator_of
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.threads import serial_blas
 
@@ -41,7 +41,7 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> Self:
-        before, team = dict(vars(self)), team_of(self.comm)
+        before, team = dict(vars(self)), communicator_of(self.comm)
         try:
             with team.working(), serial_blas():
                 task = self._task(X, y, sample_weight, X_unlabeled, groups)
@@ -78,7 +78,9 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
         if self.kernel == "precomputed":
             _check_gram(X)
         unlabelled = self._features(X_unlabeled) if X_unlabeled is not None and len(X_unlabeled) else None
-        return Task(self, Data(X, y.reshape(len(y), -1), weight, groups, unlabelled), team_of(self.comm), self.journal)
+        return Task(
+            self, Data(X, y.reshape(len(y), -1), weight, groups, unlabelled), communicator_of(self.comm), self.journal
+        )
 
     def _adopt(self, model: Model, facts: dict[str, Any]) -> None:
         self.model_, self._facts = model, facts
@@ -131,7 +133,7 @@ class KernelCG(Settings, BaseEstimator):  # type: ignore[misc]
         offset, step = namespace(X).asarray(model.offset), max(1, STAGES_AT_ONCE // len(model.offset))
         for start in range(0, len(stages), step):
             group = stages[start : start + step].astype(float, copy=False)
-            sums = model.evaluate(X, group.reshape(-1, group.shape[-1]), self.backend, team_of(self.comm))
+            sums = model.evaluate(X, group.reshape(-1, group.shape[-1]), self.backend, communicator_of(self.comm))
             for stage in sums.reshape(len(X), len(group), -1).swapaxes(0, 1):
                 yield self._shaped(stage + offset)
 

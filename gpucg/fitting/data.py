@@ -11,7 +11,7 @@ from gpucg.fitting.geometry import fences
 from gpucg.fitting.neighbourhoods import Sample
 from gpucg.operators.inputs import require_finite
 from gpucg.operators.runs import Fold
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, move, namespace, to_host
 
 FEWEST_GROUPS = 100
@@ -38,8 +38,8 @@ class Data:
     def unit_weight(self) -> Array | None:
         return None if self.weight is None else self.weight / self.mean_weight
 
-    def check(self, team: Team) -> None:
-        rows = team.share.of(len(self.X))
+    def check(self, team: Communicator) -> None:
+        rows = team.shard.of(len(self.X))
         require_finite(self.X[rows], "X", rows.start)
         require_finite(self.y[rows, 0] if self.y.shape[1] == 1 else self.y[rows], "y", rows.start)
         if self.unlabelled is not None:
@@ -71,7 +71,7 @@ class Data:
             return kept[firsts] if len(firsts) >= FEWEST_GROUPS else kept
         return kept
 
-    def mean_target(self, team: Team) -> Array:
+    def mean_target(self, team: Communicator) -> Array:
         xp, first = namespace(self.y), self.y[0].astype(float)
         total, step = xp.zeros(self.y.shape[1]), 2**20
         for start in team.mine(range(0, len(self.y), step)):

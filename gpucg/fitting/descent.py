@@ -9,7 +9,7 @@ import numpy as np
 
 from gpucg.fitting.geometry import Geometry, ramps
 from gpucg.fitting.neighbourhoods import LEAST_FREEDOM, LeaveOneOut, Neighbours, Sample, least_learned_ridge
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.formulas import Profile
 from gpucg_kernels.threads import in_order
@@ -91,7 +91,7 @@ class Descent:
     parts: int
     """Batches of blocks in a step. Threads and ranks share them out."""
     seed: int
-    team: Team
+    team: Communicator
     deadline: float
 
     def __call__(self, profile: Profile, sample: Sample, guess: Guess, freedom: Freedom) -> Guess:

@@ -14,7 +14,7 @@ from gpucg.operators.full import FullSystem
 from gpucg.operators.inputs import checked_lengthscale, find_profile, numbers, require_finite
 from gpucg.operators.linalg import PivotedCholesky
 from gpucg.operators.runs import Runs
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, move, namespace, to_host
 from gpucg_kernels.dense import diagonal
 from gpucg_kernels.formulas import Profile, is_radial
@@ -98,7 +98,9 @@ def estimate_dimension(
     correction = (values.clip(0) - probed) @ inverse
 
     product = Product(points, None, profile, 1.0, backend, "auto" if shifts.min() > 0.01 * kappa else "float64")
-    lanczos = Lanczos(FullSystem(product, product.route.dtype, Runs(xp, probes, np.zeros(PROBES), None, ()), Team()))
+    lanczos = Lanczos(
+        FullSystem(product, product.route.dtype, Runs(xp, probes, np.zeros(PROBES), None, ()), Communicator())
+    )
     for iterate in islice(ridge(lanczos, xp.asarray(shifts)), 1, MAX_STEPS):
         # zᵀK(K + shift)⁻¹z = ‖z‖² − shift · zᵀu, with an error of at most the squared residual.
         estimate = rows - shifts * rows**0.5 * to_host(iterate.coefficients[0, :, :, 0].mean(axis=0)) + correction

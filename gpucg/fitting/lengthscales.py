@@ -15,7 +15,7 @@ from gpucg.fitting.neighbourhoods import (
     least_learned_ridge,
     ridge_curve,
 )
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, on_device, to_host
 from gpucg_kernels.dense import squared_distances
 from gpucg_kernels.formulas import Profile, matern32
@@ -29,7 +29,7 @@ class Search(NamedTuple):
     rows: int
     """In the whole fit."""
     seed: int
-    team: Team
+    team: Communicator
     deadline: float
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from gpucg.backends.devices import array_module, obstacle
 from gpucg.backends.guard import Product
 from gpucg.fitting.geometry import Geometry
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, move, namespace, on_device
 from gpucg_kernels.dense import exact_block
 from gpucg_kernels.formulas import Profile
@@ -35,7 +35,7 @@ class Model:
     """(held-out rows, targets)"""
     dtype: str
 
-    def evaluate(self, X: Array, coefficients: Array, backend: str, team: Team) -> Array:
+    def evaluate(self, X: Array, coefficients: Array, backend: str, team: Communicator) -> Array:
         """(rows, len(coefficients)) sums without the offset, beside X."""
         home = namespace(X)
         if self.profile is None:
@@ -43,10 +43,10 @@ class Model:
         if len(X) <= FEW_ROWS and len(X) * self.points.size < 2**23 and not on_device(X):
             return exact_block(self.profile, self.geometry(X), self.points) @ coefficients.T
         backend = "auto" if backend != "auto" and obstacle(backend) else backend
-        xp, team = array_module(backend), team if len(X) * len(self.points) > SHARED_ENTRIES else Team()
+        xp, team = array_module(backend), team if len(X) * len(self.points) > SHARED_ENTRIES else Communicator()
         points, coefficients = xp.asarray(self.points), xp.asarray(coefficients)
         out, precision = home.zeros((len(X), len(coefficients))), "auto" if self.dtype == "float32" else "float64"
-        rows = range(len(X))[team.share.of(len(X))]
+        rows = range(len(X))[team.shard.of(len(X))]
         step = max((2**21 if xp is np else 2**25) // (X.shape[1] + len(coefficients)), min(len(points), 2**14))
         with team.working():
             for start in rows[::step]:

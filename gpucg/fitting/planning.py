@@ -11,7 +11,7 @@ from gpucg.fitting.neighbourhoods import estimate_ridge, float32_blur
 from gpucg.fitting.plan import PASSES, Plan, in_words
 from gpucg.fitting.settings import fixed_ridge, needs_plain, precision, solver_name
 from gpucg.fitting.task import Task
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import round_up, to_host
 from gpucg_kernels.formulas import LINEAR
 
@@ -170,7 +170,7 @@ class Planner:
         return plan
 
     def _routed(self, plan: Plan) -> Plan:
-        task = self.task.sampled(plan.rows, Team())  # other ranks may have come to another plan
+        task = self.task.sampled(plan.rows, Communicator())  # other ranks may have come to another plan
         wanted = plan.dtype if plan.dtype == "float64" else self.precision
         if task.profile is None:
             dtype = "float32" if wanted == "float32" else "float64"

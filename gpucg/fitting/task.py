@@ -30,7 +30,7 @@ from gpucg.fitting.scaling import choose_geometry
 from gpucg.fitting.settings import Settings, fixed_ridge, to_bytes
 from gpucg.operators.inputs import find_profile
 from gpucg.operators.runs import Fold, Runs
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, move
 from gpucg_kernels.formulas import Profile
 from gpucg_kernels.threads import thread_count
@@ -43,7 +43,7 @@ SAMPLE_ROWS = 2**17
 class Task:
     settings: Settings
     data: Data
-    team: Team
+    team: Communicator
     journal: Journal | None = None
     began: float = field(default_factory=time.monotonic)
     latest_product: Product | None = None
@@ -63,7 +63,7 @@ class Task:
         self.budget = min(self.team.gather(min(free, self.limit)))
         self.runs = self._lay_out_runs()
         variants, problems = self.runs.shape
-        held, ranks, threads = self.runs.held.shape[1], self.team.share.count, self.team.agree(thread_count())
+        held, ranks, threads = self.runs.held.shape[1], self.team.shard.count, self.team.agree(thread_count())
         self.size = Size(self.runs.rows, data.X.shape[1], variants, problems, held, ranks, self.xp is not np, threads)
 
     def recall(self, compute: Callable[[], Entry]) -> Entry:
@@ -110,15 +110,15 @@ class Task:
 
     def full_product(self, precision: str, route: Route | None = None) -> Product:
         """This rank's share of the product with all rows. The planner's is kept for the solver."""
-        if not (self.latest_product and self.latest_product.route == route and self.team.share.count == 1):
-            self.latest_product = self.product(self.points, None, precision, route, share=self.team.share)
+        if not (self.latest_product and self.latest_product.route == route and self.team.shard.count == 1):
+            self.latest_product = self.product(self.points, None, precision, route, shard=self.team.shard)
         return self.latest_product
 
-    def sampled(self, count: int, team: Team) -> "Task":
+    def sampled(self, count: int, team: Communicator) -> "Task":
         """This fit on a sample of `count` rows that `team` agrees on, or with 0 on all. It keeps the geometry."""
         if not count:
             return self
-        if count not in self.samples or team.share.count > 1:
+        if count not in self.samples or team.shard.count > 1:
             rows, folds = team.decide(lambda: self._choose_rows(count))
             task = copy(self)
             vars(task).pop("points", None)

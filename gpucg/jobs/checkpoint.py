@@ -10,16 +10,16 @@ import numpy as np
 
 from gpucg.files import replacing
 from gpucg.fitting.journal import Entry
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 
 MOST_PENDING_BYTES = 2**28
 
 
 class Checkpoint:
-    """Only the team's leader touches the files, so a job may resume with any number of ranks."""
+    """Only the communicator's leader touches the files, so a job may resume with any number of ranks."""
 
-    def __init__(self, folder: Path, seconds: float, team: Team) -> None:
-        self.folder, self.seconds, self.team = folder, seconds, team
+    def __init__(self, folder: Path, seconds: float, communicator: Communicator) -> None:
+        self.folder, self.seconds, self.communicator = folder, seconds, communicator
         self._segments = 0
         self._unread: deque[Entry] = deque()
         self._read: list[Entry] = []
@@ -28,11 +28,11 @@ class Checkpoint:
 
     def recall(self, compute: Callable[[], Entry]) -> Entry:
         if self._replaying:
-            if (entry := self.team.decide(self._next)) is not None:
+            if (entry := self.communicator.decide(self._next)) is not None:
                 return entry
             self._stop_replaying()
         entry = compute()
-        if self.team.leads:
+        if self.communicator.leads:
             self._pending.append(entry)
             size = sum(array.nbytes for pending in self._pending for array in pending.values())
             # Decisions are saved at once: they may depend on timing, so they could come out otherwise next time.
@@ -41,7 +41,7 @@ class Checkpoint:
         return entry
 
     def rewind(self) -> None:
-        if self._replaying and self.team.leads:
+        if self._replaying and self.communicator.leads:
             self._segments, self._pending = self._segments - 1, self._read[:-1]
         self._stop_replaying()
 
@@ -72,6 +72,6 @@ class Checkpoint:
 
     def _stop_replaying(self) -> None:
         self._replaying, self._read = False, []
-        for path in sorted(self.folder.glob("*.npz"), reverse=True) if self.team.leads else ():
+        for path in sorted(self.folder.glob("*.npz"), reverse=True) if self.communicator.leads else ():
             if path >= self._path(self._segments):
                 path.unlink()

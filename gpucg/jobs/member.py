@@ -16,14 +16,14 @@ from gpucg.jobs.folder import Folder
 from gpucg.jobs.predicting import prediction_columns
 from gpucg.jobs.schema import Job
 from gpucg.jobs.scoring import baselines, relevance, scores
-from gpucg.operators.ranks import team_of
+from gpucg.runtime.mpi import communicator_of
 from gpucg.tables.writing import write_csv
 
 
 def run_member(
     job: Job, estimator: Any, dataset: Dataset, folder: Folder, resolved: dict[str, Any], say: Callable[[str], None]
 ) -> dict[str, Any]:
-    team, classify, notes = team_of(estimator.comm), job.task == "classification", list(dataset.notes)
+    communicator, classify, notes = communicator_of(estimator.comm), job.task == "classification", list(dataset.notes)
 
     def show(message: Warning | str, *_: Any) -> None:
         if hasattr(message, "rows"):
@@ -32,7 +32,7 @@ def run_member(
         notes.append(str(message))
         say(f"Warning: {message}")
 
-    estimator.journal = checkpoint = Checkpoint(folder.checkpoint, job.checkpoint_seconds, team)
+    estimator.journal = checkpoint = Checkpoint(folder.checkpoint, job.checkpoint_seconds, communicator)
     began = time.perf_counter()
     with warnings.catch_warnings(), _saving_on_signals(checkpoint):
         warnings.showwarning = show  # type: ignore[assignment]
@@ -55,7 +55,7 @@ def run_member(
         "backend": estimator.backend_,
         "solver": estimator.solver_,
         "fit_seconds": seconds,
-        "ranks": team.share.count,
+        "ranks": communicator.shard.count,
         "n_train": len(dataset.X),
         "n_test": 0 if predicted is None else len(predicted),
         "n_without_target": dataset.without_target,
@@ -69,7 +69,7 @@ def run_member(
         "notes": notes,
         "job": resolved,
     }
-    if team.leads:
+    if communicator.leads:
         from gpucg.jobs.report import render
 
         with folder.publishing(metrics) as staging:
@@ -77,7 +77,7 @@ def run_member(
             if dataset.test is not None:
                 _write_predictions(job, estimator, dataset, predicted, staging / "predictions.csv", show)
             write_text(staging / "report.html", render(estimator, dataset, predicted, metrics))
-    return team.agree(metrics)
+    return communicator.agree(metrics)
 
 
 def _write_predictions(

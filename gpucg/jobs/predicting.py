@@ -9,7 +9,7 @@ from typing import Any
 from gpucg.estimators.storage import load
 from gpucg.files import replacing
 from gpucg.jobs.jobfile import JobError
-from gpucg.operators.ranks import launched_world, team_of
+from gpucg.runtime.mpi import communicator_of, launched_world
 from gpucg.tables.cells import NUMBER
 from gpucg.tables.encoding import Column, Encoding
 from gpucg.tables.reading import read_batches
@@ -51,7 +51,7 @@ def predict_file(
     if any(output.exists() and path.exists() and output.samefile(path) for path in (model, data)):
         raise JobError(f"The output {output} is one of the inputs")
     estimator = load(model).set_params(comm=launched_world())
-    team, notes, rows = team_of(estimator.comm), dict[str, None](), 0
+    communicator, notes, rows = communicator_of(estimator.comm), dict[str, None](), 0
     if coverage is not None:
         if hasattr(estimator, "classes_"):
             raise JobError("Intervals need a regression model")
@@ -61,7 +61,7 @@ def predict_file(
     # A units row belongs to the training file. Skipping it here unasked could drop a row of data.
     written = Notation(**(encoding.notation.model_dump() | {"skip_rows": 0, "delimiter": None} | notation))
     encoding = encoding.model_copy(update={"notation": written})
-    with team.working(), replacing(output) if team.leads else nullcontext() as file:
+    with communicator.working(), replacing(output) if communicator.leads else nullcontext() as file:
         for table in read_batches(data, written, [column.name for column in encoding.columns], notes.setdefault):
             if not rows:
                 encoding = _fitted_to(table, encoding, identifier, estimator.n_features_in_, notes.setdefault)
@@ -69,7 +69,7 @@ def predict_file(
             if file:
                 write_csv(file, prediction_columns(estimator, table, encoding, predicted, coverage), header=not rows)
             rows += len(table)
-    if team.leads:
+    if communicator.leads:
         for note in notes:
             say(f"Note: {note}")
         say(f"Wrote {rows:,} predictions to {output}")

@@ -17,7 +17,7 @@ from gpucg.jobs.folder import RESULTS, Folder, file_digest, fingerprint, locked,
 from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.member import run_member
 from gpucg.jobs.schema import Job
-from gpucg.operators.ranks import launched_world, team_of
+from gpucg.runtime.mpi import communicator_of, launched_world
 from gpucg.tables.writing import write_csv
 
 SHOWN = ("validation_rmse", "test_rmse", "test_r2", "test_accuracy", "fit_seconds")
@@ -26,8 +26,8 @@ SHOWN = ("validation_rmse", "test_rmse", "test_r2", "test_accuracy", "fit_second
 class Runner:
     def __init__(self, job: Job, output: Path, overwrite: bool, say: Callable[[str], None]) -> None:
         self.job, self.output, self.overwrite, self.comm = job, output, overwrite, launched_world()
-        self.team = team_of(self.comm)
-        self.say = say if self.team.leads else lambda _: None
+        self.communicator = communicator_of(self.comm)
+        self.say = say if self.communicator.leads else lambda _: None
         for path in job.data.files:
             if not path.is_file():
                 raise JobError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
@@ -37,10 +37,10 @@ class Runner:
             array_module(job.parameters["backend"])
 
     def run(self) -> None:
-        with self.team.working(), locked(self.output) if self.team.leads else nullcontext():
+        with self.communicator.working(), locked(self.output) if self.communicator.leads else nullcontext():
             grid = [self._identity(changes) for changes in self.job.members()]
             folder = Folder(self.output, fingerprint(grid if self.job.grid else grid[0]))
-            finished = self.team.decide(folder.finished)
+            finished = self.communicator.decide(folder.finished)
             if finished and not self.overwrite and not finished.get("failed"):
                 self.say(
                     f"{self.output} already holds this job's results ({_summary(finished)}). --overwrite runs it again."
@@ -58,7 +58,7 @@ class Runner:
             estimator = self._estimator(changes)
             if changes:
                 self.say(f"With {to_json(changes)}")
-            with self.team.working():
+            with self.communicator.working():
                 task = estimator._task(dataset.X, dataset.y, dataset.weight, dataset.unlabelled, dataset.groups)
                 plan = Fit(task).first_plan()
             memory = task.size.fixed(plan) + PASSES[plan.solver] * task.size.per_step(plan)
@@ -67,18 +67,18 @@ class Runner:
             )
 
     def _sweep(self, folder: Folder, overwrite: bool) -> None:
-        self.team.decide(lambda: folder.claim(overwrite))
+        self.communicator.decide(lambda: folder.claim(overwrite))
         members, rows = list(self.job.members()), []
         for number, changes in enumerate(members, 1):
             identity = fingerprint(self._identity(changes))
             own = Folder(self.output / "members" / identity[:8], identity)
             self.say(f"Member {number} of {len(members)}: {to_json(changes)}")
-            if metrics := self.team.decide(own.finished):
+            if metrics := self.communicator.decide(own.finished):
                 self.say("Finished already, so skipped")
             else:
                 self._dataset  # noqa: B018 - a bad file ends the sweep, and is not a member's failure
                 try:
-                    with self.team.working():
+                    with self.communicator.working():
                         metrics = self._fit(changes, own, True)
                     self.say(_summary(metrics))
                 except Exception as error:
@@ -89,7 +89,7 @@ class Runner:
             rows.append(settings | {key: metrics[key] for key in (*SHOWN, "error") if key in metrics} | outcome)
         rows.sort(key=lambda row: (row.get("validation_rmse") is None, row.get("validation_rmse") or 0))
         failed = sum("error" in row for row in rows)
-        if self.team.leads:
+        if self.communicator.leads:
             keys = dict.fromkeys(key for row in rows for key in row)
             with (
                 folder.publishing(rows[0] | {"failed": failed}) as staging,
@@ -103,7 +103,7 @@ class Runner:
         self.say(f"{len(rows) - failed} finished, {failed} failed. The best is {rows[0]['folder']} in {self.output}")
 
     def _fit(self, changes: dict[str, Any], folder: Folder, overwrite: bool) -> dict[str, Any]:
-        if self.team.decide(lambda: folder.claim(overwrite)):
+        if self.communicator.decide(lambda: folder.claim(overwrite)):
             self.say("Resuming from the checkpoint")
         resolved = self.job.model_dump(exclude={"model", "sweep"}) | {
             "model": self.job.parameters | changes,
@@ -124,7 +124,7 @@ class Runner:
 
     @cached_property
     def _digests(self) -> dict[Path, str]:
-        return self.team.decide(lambda: {path: file_digest(path) for path in self.job.data.files})
+        return self.communicator.decide(lambda: {path: file_digest(path) for path in self.job.data.files})
 
     @cached_property
     def _dataset(self) -> Dataset:

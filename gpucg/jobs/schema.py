@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpucg.fitting.settings import FIELDS, Settings, check_settings, check_value
+from gpucg.estimators.parameters import FIELDS, Parameters, check_parameters, check_value
 from gpucg.krylov.discrepancy import Discrepancy
 from gpucg.tables.cells import Kind
 from gpucg.tables.table import Notation, nearest
@@ -154,7 +154,7 @@ class Job(Section):
         if (members := math.prod(map(len, self.grid.values()))) > MOST_MEMBERS:
             raise ValueError(f"the sweep has {members:,} combinations, but at most {MOST_MEMBERS:,} are allowed")
         if not self.grid:
-            check_settings(Settings(**self.parameters), bool(self.data.unlabeled))
+            check_parameters(Parameters(**self.parameters), bool(self.data.unlabeled))
         return self
 
     @property

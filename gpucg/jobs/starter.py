@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from gpucg.fitting.settings import FIELDS, allowed
+from gpucg.estimators.parameters import FIELDS, allowed
 from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.schema import PARAMETERS
 from gpucg.tables import cells

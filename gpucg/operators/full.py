@@ -10,8 +10,8 @@ import numpy as np
 
 from gpucg.operators.runs import Runs
 from gpucg.operators.system import Image
-from gpucg.operators.team import Team
 from gpucg.operators.whitener import Whitener
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, to_host
 
 
@@ -21,7 +21,7 @@ class FullSystem:
         product: Callable[[Array], Array],
         dtype: str,
         runs: Runs,
-        team: Team,
+        team: Communicator,
         whitener: Whitener | None = None,
         shift: float = 0.0,
     ) -> None:
@@ -55,8 +55,8 @@ class FullSystem:
 class StoredKernel:
     """A precomputed kernel matrix in the role of a product."""
 
-    def __init__(self, matrix: Array, team: Team) -> None:
-        self.matrix, self.rows = matrix, team.share.of(len(matrix))
+    def __init__(self, matrix: Array, team: Communicator) -> None:
+        self.matrix, self.rows = matrix, team.shard.of(len(matrix))
 
     def __call__(self, v: Array) -> Array:
         return (v[:, self.rows].astype(self.matrix.dtype) @ self.matrix[self.rows]).astype(float)

@@ -14,7 +14,7 @@ from gpucg.backends.routes import Route
 from gpucg.operators.linalg import Landmarks
 from gpucg.operators.runs import Runs
 from gpucg.operators.system import Image
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.problem import Progress
 
@@ -50,12 +50,19 @@ class _Chunk:
 
 class ProjectedSystem:
     def __init__(
-        self, stream: Stream, centres: Landmarks, whitening: Array, shift: float, dtype: str, runs: Runs, team: Team
+        self,
+        stream: Stream,
+        centres: Landmarks,
+        whitening: Array,
+        shift: float,
+        dtype: str,
+        runs: Runs,
+        team: Communicator,
     ) -> None:
         """`whitening` is Sᵀ. Each member of the team reads its own rows alone."""
         self.stream, self.centres, self.whitening, self.shift = stream, centres, whitening, shift
         self.runs, self.team, self.rounding = runs, team, float(np.finfo(dtype).eps)
-        first, last, _ = team.share.of(runs.rows).indices(runs.rows)
+        first, last, _ = team.shard.of(runs.rows).indices(runs.rows)
         stops = [(start, min(start + stream.chunk_rows, last)) for start in range(first, last, stream.chunk_rows)]
         self.chunks = [_Chunk(slice(start, stop), stop - first <= stream.kept_rows) for start, stop in stops]
         self.rhs = _times(_times(self._pass(None)[0], centres.inverse_factor.T), whitening.T)

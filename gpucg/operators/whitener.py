@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucg.operators.linalg import Landmarks, add_to_diagonal, inverse_cholesky
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, namespace, on_device
 from gpucg_kernels.dense import block
 from gpucg_kernels.formulas import Profile, is_radial
-from gpucg_kernels.problem import Share
+from gpucg_kernels.problem import Shard
 from gpucg_kernels.threads import in_order, thread_count
 
 
@@ -48,11 +48,11 @@ class Recipe(NamedTuple):
 class Whitener:
     """Each member of the team builds and applies the factors of its own leaves."""
 
-    def __init__(self, recipe: Recipe, roots: Array, leaves: Array, team: Team) -> None:
+    def __init__(self, recipe: Recipe, roots: Array, leaves: Array, team: Communicator) -> None:
         """`roots` is (variants, rows): the square roots of each variant's weights."""
         x, xp = recipe.x, namespace(recipe.x)
         self.team, self.xp, self.rows, self.leaves = team, xp, len(x), leaves.shape
-        self.mine = team.share.of(len(leaves))
+        self.mine = team.shard.of(len(leaves))
         roots = xp.concatenate([roots, xp.zeros((len(roots), leaves.size - len(x)))], axis=1)
         self.groups = [slice(0, 2), *(slice(v, v + 1) for v in range(2, len(roots)))]
         self.factors = [_Factors(recipe, roots[variants], leaves[self.mine], team) for variants in self.groups]
@@ -84,7 +84,7 @@ class _Factors:
     Vectors come and go as (variants, problems, leaves, rows in a leaf).
     """
 
-    def __init__(self, recipe: Recipe, roots: Array, leaves: Array, team: Team) -> None:
+    def __init__(self, recipe: Recipe, roots: Array, leaves: Array, team: Communicator) -> None:
         profile, x, landmarks, mu, dtype = recipe
         xp, (count, size), rank = namespace(x), leaves.shape, len(landmarks.points)
         self.xp, self.team, self.threaded = xp, team, not on_device(x)
@@ -143,7 +143,7 @@ class _Factors:
         variants, problems, count, size = u.shape
         rows = u.transpose(2, 0, 1, 3).astype(self.inverse.dtype, order="C").reshape(count, variants * problems, size)
         threads = thread_count() if self.threaded and self.smooth.size > 2**21 else 1
-        parts = [Share(index, threads).of(count) for index in range(threads)]
+        parts = [Shard(index, threads).of(count) for index in range(threads)]
 
         def multiply(part: slice) -> Array:
             # CuPy copies a transposed batch before it multiplies, so the small operand is the one to transpose.

@@ -113,7 +113,7 @@ class KeOpsEngine:
     def __init__(self, problem: Problem) -> None:
         self.x, self.z = problem.operands(problem.formula.rate)
         self.reduction = Reduction(problem.formula, problem.form, problem.isotropic, self.x.shape[1], 1, problem.dtype)
-        self.rows = range(len(self.x))[problem.share.of(len(self.x))]
+        self.rows = range(len(self.x))[problem.shard.of(len(self.x))]
         self.weights = problem.weights(problem.formula.rate).astype(problem.dtype)
         blocks = round_up(len(self.z), MAX_BLOCK) // MAX_BLOCK
         launch_rows = min(len(self.x), int(LAUNCH_WORK / self.z.nbytes) + 1)

@@ -22,7 +22,7 @@ class EngineError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One of `count` equal parts of a product. Their results add up to the whole."""
 
     index: int = 0
@@ -47,7 +47,7 @@ class Problem:
     dtype: np.dtype[Any]
     """The precision of the arithmetic."""
     form: Form
-    share: Share = Share()
+    shard: Shard = Shard()
 
     @property
     def symmetric(self) -> bool:

@@ -24,7 +24,7 @@ class Strip(NamedTuple):
 
 
 def cut(problem: Problem, entries: int) -> list[Strip]:
-    """This share's strips, of about `entries` each: the upper triangle alone when K is symmetric."""
+    """This shard's strips, of about `entries` each: the upper triangle alone when K is symmetric."""
     n, m = len(problem.x), len(problem.columns)
     entries = min(entries, max(n * m // 32, 2**20))  # a small product still needs enough strips to balance
     height = min(round_up(max(entries // m, int(entries**0.5) // 8), UNIT), round_up(n, UNIT))
@@ -35,9 +35,9 @@ def cut(problem: Problem, entries: int) -> list[Strip]:
         for left in range(top if problem.symmetric else 0, m, width):
             right = min(left + width, m)
             strips.append(Strip(top, bottom, left, right, max(left, bottom) if problem.symmetric else right))
-    if problem.share.count > 1:
+    if problem.shard.count > 1:
         strips.sort(key=lambda strip: (strip.top - strip.bottom) * (strip.right - strip.left))
-    return strips[problem.share.index :: problem.share.count]
+    return strips[problem.shard.index :: problem.shard.count]
 
 
 def add_up(

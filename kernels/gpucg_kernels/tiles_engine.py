@@ -52,7 +52,7 @@ class LinearEngine:
     """The linear kernel needs no tiles: K v is X (Zᵀ v)."""
 
     def __init__(self, problem: Problem) -> None:
-        self.features = problem.share.of(problem.x.shape[1])
+        self.features = problem.shard.of(problem.x.shape[1])
         self.x = problem.scaled(problem.x, 1.0)[0][:, self.features]
         self.z = self.x if problem.z is None else problem.scaled(problem.z, 1.0)[0][:, self.features]
 

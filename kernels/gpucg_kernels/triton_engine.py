@@ -62,7 +62,7 @@ class TritonEngine:
     """Set to try a tile other than the usual choice."""
 
     def __init__(self, problem: Problem) -> None:
-        self.formula, self.symmetric, self.share = problem.formula, problem.symmetric, problem.share
+        self.formula, self.symmetric, self.shard = problem.formula, problem.symmetric, problem.shard
         (self.rows, d), sides = problem.x.shape, (problem.x, problem.columns)
         self.weights = problem.weights(self.formula.rate).astype(np.float32)
         if problem.form == "dot":
@@ -98,9 +98,9 @@ class TritonEngine:
             # Every launch, and every rank, takes blocks from all over the triangle, so they have equal work.
             blocks = n_resident // tile.resident
             cost = n_resident * n_streamed * (self.layout.work + 128 + 8 * width) / (1 + self.symmetric)
-            stride = self.share.count * math.ceil(cost / LAUNCH_WORK / self.share.count)
+            stride = self.shard.count * math.ceil(cost / LAUNCH_WORK / self.shard.count)
             span = min(round_up(-(-blocks // stride) * n_streamed // PROGRAMS + 1, PADDING), SPAN)
-            for block in range(self.share.index, min(stride, blocks), self.share.count):
+            for block in range(self.shard.index, min(stride, blocks), self.shard.count):
                 grid = (len(range(block, blocks, stride)), -(-n_streamed // span))
                 arrays = (self.streamed, self.resident, self.weights, packed, out[first : first + width])
                 sizes = map(np.int32, (n_streamed, n_resident, span, block, stride))

@@ -1,29 +1,29 @@
-"""The processes that share one fit. This base class is a team of one."""
+"""The processes that share one fit. This base class is a single process."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from gpucg_kernels.arrays import Array
-from gpucg_kernels.problem import Share
+from gpucg_kernels.problem import Shard
 
 T = TypeVar("T")
 
 
-class Team:
-    share = Share()
+class Communicator:
+    shard = Shard()
     neighbours = 1
-    """How many members divide this host's memory."""
+    """How many ranks divide this host's memory."""
 
     @property
     def leads(self) -> bool:
-        return self.share.index == 0
+        return self.shard.index == 0
 
     def mine(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.share.of(len(items))]
+        return items[self.shard.of(len(items))]
 
     def sum(self, array: Array) -> Array:
-        """The sum of every member's `array`, which may be overwritten."""
+        """The sum of every rank's `array`, which may be overwritten."""
         return array
 
     def agree(self, value: T) -> T:
@@ -35,9 +35,9 @@ class Team:
         return decision()
 
     def gather(self, value: T) -> list[T]:
-        """Every member's `value`."""
+        """Every rank's `value`."""
         return [value]
 
     def working(self) -> AbstractContextManager[None]:
-        """Surrounds work that the members do together."""
+        """Surrounds work that the ranks do together."""
         return nullcontext()

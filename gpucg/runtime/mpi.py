@@ -1,4 +1,4 @@
-"""A team of MPI ranks. Nothing else in gpucg touches MPI."""
+"""A communicator of MPI ranks. Nothing else in gpucg touches MPI."""
 
 import os
 import sys
@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpucg.operators.team import Team
+from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
-from gpucg_kernels.problem import Share
+from gpucg_kernels.problem import Shard
 from gpucg_kernels.threads import thread_cap, thread_count
 
 T = TypeVar("T")
@@ -43,16 +43,16 @@ def launched_world() -> Any:
     return MPI.COMM_WORLD
 
 
-_teams: list[tuple[Any, Team]] = []
+_communicators: list[tuple[Any, Communicator]] = []
 
 
-def team_of(comm: Any) -> Team:
-    """One team per communicator, since making one is collective and must not be repeated by a lone rank."""
+def communicator_of(comm: Any) -> Communicator:
+    """One communicator per communicator, since making one is collective and must not be repeated by a lone rank."""
     if comm is None or comm.size == 1:
-        return Team()
-    if not any(known is comm for known, _ in _teams):
-        _teams.append((comm, Ranks(comm)))
-    return next(team for known, team in _teams if known is comm)
+        return Communicator()
+    if not any(known is comm for known, _ in _communicators):
+        _communicators.append((comm, MPICommunicator(comm)))
+    return next(communicator for known, communicator in _communicators if known is comm)
 
 
 @cache
@@ -68,12 +68,12 @@ def _cuda_aware() -> bool:
     return bool(query and query())
 
 
-class Ranks(Team):
+class MPICommunicator(Communicator):
     def __init__(self, comm: Any) -> None:
         from mpi4py import MPI
         from mpi4py.util import pkl5
 
-        self.share, self._comm, self._in_place = Share(comm.rank, comm.size), comm, MPI.IN_PLACE
+        self.shard, self._comm, self._in_place = Shard(comm.rank, comm.size), comm, MPI.IN_PLACE
         self._objects, self._alarm = pkl5.Intracomm(comm), comm.Dup()  # pkl5 lifts the 2 GB limit on messages
         host = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.neighbours = host.size
@@ -118,7 +118,7 @@ class Ranks(Team):
         except BaseException as error:
             if error is not self._common_failure and not self._all_failed():
                 cause = "".join(traceback.format_exception_only(error)).strip()
-                print(f"gpucg: error on rank {self.share.index}: {cause}", file=sys.stderr, flush=True)
+                print(f"gpucg: error on rank {self.shard.index}: {cause}", file=sys.stderr, flush=True)
                 time.sleep(0.2)  # lets the launcher pass the message on
                 self._comm.Abort(1)
             self._common_failure = error
