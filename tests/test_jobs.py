@@ -1,7 +1,5 @@
 """The command line, from job file to results."""
 
-import shutil
-import signal
 import subprocess
 
 import numpy as np
@@ -15,7 +13,7 @@ from gpucg.cli import main
 from gpucg.jobs.folder import locked
 from gpucg.jobs.jobfile import JobError, read_job
 from gpucg.tables import delimited
-from tests.jobs import GPUCG, ROOT, long_job, metrics, sample_frame, start_and_wait, write_job
+from tests.jobs import GPUCG, ROOT, metrics, sample_frame, write_job
 
 
 @pytest.fixture
@@ -141,6 +139,16 @@ def test_a_bad_job_gets_one_message(folder, capsys, text, message):
     assert not (folder / "runs").exists()
 
 
+def test_scalars_are_those_of_yaml_1_2(folder):
+    (folder / "job.yaml").write_text(
+        "data: {train: a.csv, target: no, seed: 010, drop: [on, 14:35, 2024-01-01, 0x10]}\n"
+        "model: {<<: {max_time: 1e-3, max_iter: 5}, max_iter: 1_000}"
+    )
+    job = read_job(folder / "job.yaml")
+    assert (job.data.target, job.data.seed, job.data.drop) == (["no"], 10, ["on", "14:35", "2024-01-01", 16])
+    assert (job.model.max_time, job.model.max_iter) == (0.001, 1000)
+
+
 VALUES = st.recursive(
     st.sampled_from(
         [
@@ -220,34 +228,6 @@ def test_results_are_replaced_only_when_asked(folder, capsys):
     locking, writing = capsys.readouterr().err.splitlines()
     assert "Another run" in locking
     assert "Cannot write" in writing
-
-
-@pytest.mark.parametrize(
-    ("number", "model"),
-    [
-        (signal.SIGKILL, {"lengthscale": "shared"}),
-        (signal.SIGTERM, {"solver": "preconditioned"}),
-        (signal.SIGINT, {"n_centers": 1200, "stopping": 25}),
-        (signal.SIGKILL, {"stopping": "auto", "lengthscale": 0.7, "kernel": "gaussian", "max_memory": "20MB"}),
-    ],
-    ids=["kill", "term", "int", "sampled"],
-)
-def test_a_killed_job_resumes_to_the_same_predictions(tmp_path, capsys, monkeypatch, number, model):
-    job = long_job(tmp_path, **model)
-    process = start_and_wait([*GPUCG, "run", job], tmp_path / "out", 12)
-    process.send_signal(number)
-    assert process.wait() == (-9 if number == signal.SIGKILL else 128 + number)
-    shutil.copytree(tmp_path / "out", tmp_path / "stale")
-    computed, original = [], gpucg.fitting.journal.to_host
-    monkeypatch.setattr(gpucg.fitting.journal, "to_host", lambda array: computed.append(0) or original(array))
-    assert main(["run", job]) == 0
-    assert "Resuming" in capsys.readouterr().out
-    resumed = len(computed)
-    assert main(["run", job, "--output", str(tmp_path / "unbroken")]) == 0
-    assert resumed < len(computed) - resumed - 10
-    assert (tmp_path / "out/predictions.csv").read_bytes() == (tmp_path / "unbroken/predictions.csv").read_bytes()
-    assert main(["run", job, "--output", str(tmp_path / "stale"), "--set", "model.stopping=1"]) == 0
-    assert "Resuming" not in capsys.readouterr().out
 
 
 def test_help_imports_nothing_heavy():

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from gpucg.jobs.schema import Job, UnknownKey
+from gpucg.jobs.yaml12 import Loader
 
 MOST_BYTES = 2**18
 MOST_NODES = 100_000
@@ -36,25 +36,18 @@ def read_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 
 def _parse(source: bytes, origin: str) -> tuple[Any, Any]:
     try:
-        root = YAML(typ="safe", pure=True).compose(source)
+        root = yaml.compose(source, Loader)
         if _expanded_size(root, {}) > MOST_NODES:
             raise JobError(f"{origin}: its YAML aliases expand to more than {MOST_NODES:,} values")
-        return YAML(typ="safe", pure=True).load(source), root
+        return yaml.load(source, Loader), root
     except RecursionError:
         raise JobError(f"{origin}: its YAML is nested too deeply, or has an alias that contains itself") from None
     except JobError:
         raise
-    except (
-        YAMLError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AssertionError,
-        AttributeError,
-    ) as error:  # odd tags raise these
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:  # odd tags raise these
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
-        if "character" in problem and "utf" in problem:
+        if isinstance(error, yaml.reader.ReaderError):
             problem += ". Save the file as UTF-8"
         raise JobError(
             f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem[:300]}"
