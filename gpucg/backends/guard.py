@@ -52,6 +52,12 @@ class Product:
     def reason(self) -> str:
         return "; ".join([*self._rejected, f"{self.route} {self._verdict}"])
 
+    @property
+    def nbytes(self) -> int:
+        """What the engine holds, which is all that a settled product does."""
+        held = {id(value): value for value in vars(self.engine).values()}
+        return sum(getattr(value, "nbytes", 0) for value in held.values())
+
     @cached_property
     def engine(self) -> Engine:
         return self.route.engine(self._posed(self._problem))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import TypeVar
 
 from gpucg_kernels.arrays import Array
@@ -37,6 +38,10 @@ class Communicator:
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`."""
         return [value]
+
+    def sharers(self, xp: ModuleType) -> int:
+        """How many ranks divide the memory of this rank's arrays: its host's, or its GPU's. All ranks must ask."""
+        return 1
 
     def working(self) -> AbstractContextManager[None]:
         """Surrounds work that the ranks do together."""

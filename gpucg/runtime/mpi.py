@@ -4,13 +4,16 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 
 from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
@@ -21,14 +24,35 @@ T = TypeVar("T")
 
 GRACE_SECONDS = 3
 """How long a rank that has failed waits for the others to fail too, before it ends the job."""
-LAUNCH_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+MPIEXEC_SIZES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+SLURM_SIZE = "SLURM_STEP_NUM_TASKS"
 
 
 def launched_world() -> Any:
     """MPI's world if this process was launched as one of several ranks, else None."""
-    launched = max(int(os.environ.get(name, 1)) for name in LAUNCH_SIZES)
-    if launched == 1:
+    sizes = _launch_sizes()
+    if not sizes:
         return None
+    try:
+        return _world(max(sizes.values()))
+    except RuntimeError as error:
+        # Whatever a step's first task starts, such as a notebook, inherits its count. Any other tasks will object.
+        if list(sizes) != [SLURM_SIZE] or os.environ.get("SLURM_PROCID", "0") != "0":
+            raise
+        warnings.warn(f"Running as a single process. {error}", stacklevel=2)
+        return None
+
+
+def _launch_sizes() -> dict[str, int]:
+    """The launchers' variables that count several ranks."""
+    # The shell of `srun --pty` has a whole step's variables, and a terminal, which the step's real tasks lack.
+    at_prompt = SLURM_SIZE in os.environ and psutil.Process().terminal() is not None
+    from_hydra = "MPI_LOCALNRANKS" in os.environ
+    names = MPIEXEC_SIZES if at_prompt and not from_hydra else (*MPIEXEC_SIZES, "PMI_SIZE", SLURM_SIZE)
+    return {name: size for name in names if (size := int(os.environ.get(name, 1))) > 1}
+
+
+def _world(launched: int) -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -64,8 +88,22 @@ def _cuda_aware() -> bool:
 
     if setting := os.environ.get("GPUCG_CUDA_AWARE_MPI"):
         return setting == "1"
+    vendor, version = MPI.get_vendor()
+    if vendor == "Open MPI" and version < (5,):  # it says yes if it was built for CUDA, whatever transport is in use
+        return False
     query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
     return bool(query and query())
+
+
+def _spread_over_gpus(host: Any) -> None:
+    """Give each rank the GPU of its number, unless the user has placed any rank of this host, or its arrays."""
+    untouched = None
+    with suppress(Exception):  # if CUDA is absent or broken, choosing the backend will say so
+        cupy = import_module("cupy")
+        if cupy.cuda.Device().id == 0 and not cupy.get_default_memory_pool().used_bytes():
+            untouched = cupy.cuda.Device().pci_bus_id
+    if set(host.allgather(untouched)) == {untouched} and untouched:
+        cupy.cuda.Device(host.rank % cupy.cuda.runtime.getDeviceCount()).use()
 
 
 class MPICommunicator(Communicator):
@@ -75,18 +113,14 @@ class MPICommunicator(Communicator):
 
         self.shard, self._comm, self._in_place = Shard(comm.rank, comm.size), comm, MPI.IN_PLACE
         self._objects, self._alarm = pkl5.Intracomm(comm), comm.Dup()  # pkl5 lifts the 2 GB limit on messages
-        host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self._host = host = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.neighbours = host.size
         # Ranks that the launcher bound to cores of their own keep them all, and those on the same cores divide them.
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         self._threads = max(
             1, thread_count() // (1 if "OMP_NUM_THREADS" in os.environ else host.allgather(cores).count(cores))
         )
-        # Before anything touches a device. If CUDA is absent or broken, choosing the backend will say so.
-        with suppress(Exception):
-            cuda = import_module("cupy").cuda
-            cuda.Device(host.rank % cuda.runtime.getDeviceCount()).use()
-        host.Free()
+        _spread_over_gpus(host)
         self._common_failure: BaseException | None = None
 
     def sum(self, array: Array) -> Array:
@@ -108,6 +142,10 @@ class MPICommunicator(Communicator):
 
     def gather(self, value: T) -> list[T]:
         return list(self._comm.allgather(value))
+
+    def sharers(self, xp: ModuleType) -> int:
+        memory = "host" if xp is np else xp.cuda.Device().pci_bus_id
+        return list(self._host.allgather(memory)).count(memory)
 
     @contextmanager
     def working(self) -> Iterator[None]:

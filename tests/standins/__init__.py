@@ -3,22 +3,36 @@
 import os
 import sys
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 from gpucg.backends import devices
 from gpucg_kernels import triton_build
-from tests.standins import arrays, kernels
+from tests.standins import arrays, kernels, machine
 
 
 @contextmanager
-def fake_cuda():
+def fake_cuda(capability=90):
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-    cupy, real = arrays.make_module(), sys.modules.get("cupy")
+    cupy = arrays.make_module()
     cupy.RawKernel = kernels.RawKernel
     with ExitStack() as stack:
-        stack.callback(devices.obstacle.cache_clear)
-        stack.callback(lambda: sys.modules.update(cupy=real) if real else sys.modules.pop("cupy"))
+        stack.enter_context(_module("cupy", cupy))
+        stack.enter_context(_module("cupyx", SimpleNamespace(errstate=machine.errstate)))
+        stack.enter_context(mock.patch.object(machine.Device, "compute_capability", str(capability)))
         stack.enter_context(mock.patch.object(triton_build, "load", kernels.interpret))
-        sys.modules["cupy"] = cupy
+        stack.enter_context(machine.Device(0))
+        stack.callback(devices.obstacle.cache_clear)
         devices.obstacle.cache_clear()
         yield cupy
+
+
+@contextmanager
+def _module(name, module):
+    real, sys.modules[name] = sys.modules.get(name), module
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if real:
+            sys.modules[name] = real

@@ -1,10 +1,14 @@
-"""A stand-in for CuPy that refuses what CuPy refuses: mixing with host arrays, and implicit copies to the host."""
+"""A stand-in for CuPy that refuses what CuPy refuses: mixing with host arrays or with another device's, and implicit
+copies to the host. It counts what would keep a real device waiting."""
 
 import operator
 from contextlib import suppress
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+
+from tests.standins import machine
 
 real_cupy = None
 with suppress(ImportError):
@@ -12,11 +16,13 @@ with suppress(ImportError):
 
 transfers = []
 """The size of every copy to the host."""
+VIEWS = {"reshape", "swapaxes", "transpose", "broadcast_to", "diagonal", "ravel", "view", "empty", "empty_like"}
+"""These launch nothing."""
 
 
-def wrap(value):
+def wrap(value, device=None):
     if isinstance(value, (np.ndarray, np.generic)):
-        return ndarray(np.asarray(value))
+        return ndarray(np.asarray(value), device or machine.Device())
     return type(value)(map(wrap, value)) if type(value) in (list, tuple) else value
 
 
@@ -25,11 +31,16 @@ def unwrap(value, host_allowed=False):
         raise TypeError("a host array was mixed with device arrays")
     if type(value) in (list, tuple):
         return type(value)(unwrap(item, host_allowed) for item in value)
-    return value.values if isinstance(value, ndarray) else value
+    if not isinstance(value, ndarray):
+        return value
+    if value.device != machine.Device():
+        raise ValueError(f"an array on device {value.device.id} was used on device {machine.Device().id}")
+    return value.values
 
 
 def on_device(function):
     def call(*args, **kwargs):
+        machine.launch(getattr(function, "__name__", "") not in VIEWS)
         with np.errstate(all="ignore"):
             return wrap(function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()}))
 
@@ -40,11 +51,12 @@ class ndarray:
     __array_ufunc__ = None
     __hash__ = None
 
-    def __init__(self, values):
-        self.values = values
+    def __init__(self, values, device):
+        self.values, self.device = values, device
 
     def get(self):
         transfers.append(self.values.size)
+        machine.counts.update(downloads=1, downloaded_bytes=self.values.nbytes)
         return self.values.copy()
 
     def __array__(self, *args, **kwargs):
@@ -58,19 +70,26 @@ class ndarray:
         ):
             raise AttributeError(name)
         value = getattr(self.values, name)
-        return on_device(value) if callable(value) else wrap(value)
+        if callable(value):
+            return partial(on_device(getattr(np.ndarray, name)), self)
+        return wrap(value, self.device)
 
     def __len__(self):
         return len(self.values)
 
     def __iter__(self):
-        return map(wrap, self.values)
+        return (wrap(row, self.device) for row in self.values)
 
     def __getitem__(self, index):
-        return wrap(self.values[unwrap(index, host_allowed=True)])
+        part = self.values[unwrap(index, host_allowed=True)]
+        if np.isscalar(part) or np.may_share_memory(part, self.values):
+            return wrap(part, self.device)
+        machine.launch()
+        return wrap(unwrap(self)[unwrap(index, host_allowed=True)])
 
     def __setitem__(self, index, value):
-        self.values[unwrap(index, host_allowed=True)] = unwrap(value)
+        machine.launch()
+        unwrap(self)[unwrap(index, host_allowed=True)] = unwrap(value)
 
     def __bool__(self):
         return bool(self.get())
@@ -102,20 +121,37 @@ class Module(ModuleType):
         return on_device(getattr(self._source, name))
 
 
+def array(value, dtype=None):
+    """Like CuPy's, this copies from the host or from any device to the current one."""
+    if isinstance(value, ndarray):
+        machine.launch()
+        return wrap(np.array(value.values, dtype))
+    values = np.array(unwrap(value, host_allowed=True), dtype)
+    machine.counts.update(uploads=1, uploaded_bytes=values.nbytes)
+    return wrap(values)
+
+
+def asarray(value, dtype=None):
+    here = isinstance(value, ndarray) and value.device == machine.Device()
+    return value if here and (dtype is None or value.dtype == dtype) else array(value, dtype)
+
+
+def cholesky(matrices):
+    """cuSOLVER stops at a bad pivot and leaves finite numbers behind. CuPy looks only if asked to, and then waits."""
+    machine.counts.update(downloads=machine.state.linalg == "raise")
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        if machine.state.linalg == "raise":
+            raise
+        return np.tril(matrices)
+
+
 def make_module():
     cupy = Module("cupy", np, real_cupy)
     cupy.ndarray, cupy.linalg = ndarray, Module("cupy.linalg", np.linalg, real_cupy and real_cupy.linalg)
-    cupy.array = lambda value, dtype=None: wrap(np.array(unwrap(value, host_allowed=True), dtype))
-    cupy.asarray = lambda value, dtype=None: (
-        value if isinstance(value, ndarray) and dtype is None else cupy.array(value, dtype)
-    )
-    waiting = SimpleNamespace(synchronize=lambda: None)
-    device = SimpleNamespace(id=0, compute_capability="90", mem_info=(2**33, 2**33), use=lambda: None, **vars(waiting))
-    cupy.cuda = SimpleNamespace(
-        Device=lambda *_: device,
-        get_current_stream=lambda: SimpleNamespace(record=lambda: waiting, **vars(waiting)),
-        runtime=SimpleNamespace(getDeviceCount=lambda: 1, getDeviceProperties=lambda _: {"name": b"stand-in"}),
-    )
-    pool = SimpleNamespace(free_bytes=lambda: 0, total_bytes=lambda: 0, free_all_blocks=lambda: None)
+    cupy.array, cupy.asarray, cupy.linalg.cholesky = array, asarray, on_device(cholesky)
+    cupy.cuda = machine.cuda
+    pool = SimpleNamespace(free_bytes=int, total_bytes=int, used_bytes=int, free_all_blocks=lambda: None)
     cupy.get_default_memory_pool = lambda: pool
     return cupy

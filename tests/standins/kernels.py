@@ -7,7 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from tests.standins.arrays import ndarray
+from tests.standins import machine
+from tests.standins.arrays import ndarray, unwrap
 
 # Each CUDA thread is a fibre, and __syncthreads hands over to the next one.
 BEFORE = """
@@ -63,7 +64,7 @@ def _build(source):
 def _memory(argument):
     assert isinstance(argument, ndarray), "a kernel was given a host array"
     assert argument.values.flags.c_contiguous, "a kernel was given a strided array"
-    return argument.values
+    return unwrap(argument)
 
 
 class RawKernel:
@@ -72,6 +73,7 @@ class RawKernel:
 
     def __call__(self, grid, block, arguments, shared_mem):
         assert shared_mem <= 49152
+        machine.launch()
         words = [int(a) if isinstance(a, np.int64) else _memory(a).ctypes.data for a in arguments]
         self.library.launch(*grid, *block, (ctypes.c_longlong * len(words))(*words))
 
@@ -92,6 +94,8 @@ def interpret(variant, device):
     from gpucg_kernels.triton_kernel import product
 
     def launch(grid, arguments):
+        assert machine.Device().id == device, "a kernel was launched on a device that has not loaded it"
+        machine.launch()
         product[grid](
             *(a.item() if isinstance(a, np.generic) else Pointer(_memory(a)) for a in arguments), **variant.constants()
         )
