@@ -1,19 +1,30 @@
 """Backend `numba`: lays the points out for the fused CPU kernel and runs it on strips."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpucg_kernels.arrays import Array, padded, round_up
-from gpucg_kernels.numba_kernel import FLUSH_ROWS, ROWS, Spec, compile_strip, register_shape
+from gpucg_kernels.numba_kernel import compile_strip, register_shape
+from gpucg_kernels.numba_operands import operands
+from gpucg_kernels.numba_tile import FLUSH_ROWS, ROWS, Memory, Spec
 from gpucg_kernels.problem import Problem, Progress
-from gpucg_kernels.strips import Strip, add_up, cut
+from gpucg_kernels.strips import Strip, add_up, by_tiles, cut
 
 CACHE_BYTES = 24 * 1024
 """Most of a first-level cache."""
 STRIP_WORK = 2**29
 """Entries times operations per entry: some milliseconds, so that threads balance and Ctrl-C is prompt."""
+SPARSE_COLUMNS = 4096
+"""A sparse row meets this many points at once: enough to repay the search for them, with its sums still in cache."""
+BLAS_COLUMNS = 48
+"""From this many columns on, their sums outgrow the first-level cache, and it is faster to hand tiles of K to BLAS."""
+BLAS_SIDE = 512
+GAP_OUTPUTS = 128
+"""Columns times features in one pass of a gap product."""
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -38,32 +49,57 @@ def to_panels(points: Array, panel: int, dtype: np.dtype[Any]) -> Array:
 class NumbaEngine:
     def __init__(self, problem: Problem) -> None:
         formula, dtype = problem.formula, problem.dtype
-        self.count = len(problem.x)
-        self.spec = Spec(formula.python(), dtype.name, problem.form, problem.isotropic, *register_shape(dtype))
-        x, z = problem.operands(formula.rate)
+        encoding, x, z, weights, self.rare = operands(problem)
+        layout = (encoding, problem.isotropic, problem.sparse, *register_shape(dtype))
+        self.spec = Spec(formula.python(), formula.measure, dtype.name, *layout)
+        self.count, self.dtype, self.weights = len(x), dtype, weights.astype(dtype)
         self.rows = padded(x, (round_up(len(x), ROWS), x.shape[1]), dtype) if len(x) % ROWS else x
         self.panels = to_panels(z, self.spec.panel, dtype)
-        self.weights = problem.weights(formula.rate).astype(dtype)
         self.strips = cut(problem, STRIP_WORK // min(x.shape[1] + 12, 128))
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
-        kernel, dtype, panel = compile_strip(self.spec), self.rows.dtype, self.spec.panel
-        v_panels = to_panels(v.T, panel, dtype)
-        column_bytes = (self.rows.shape[1] + 2 * len(v)) * dtype.itemsize
-        block = max(1, CACHE_BYTES // column_bytes // panel)
+        if len(v) >= BLAS_COLUMNS:
+            run = partial(by_tiles, self._tile, BLAS_SIDE, v.astype(self.dtype))
+        else:
+            run = partial(self._sums, self.spec, v, to_panels(v.T, self.spec.panel, self.dtype), len(v))
+        return add_up(self.strips, run, np.zeros((len(v), self.count)), progress)
 
-        def run(strip: Strip) -> tuple[Array, Array]:
-            top, bottom, left, right, mirror = strip
-            rows = self.rows[top : round_up(bottom, ROWS)]
-            first, first_mirrored, end = (-(-column // panel) for column in (left, mirror, right))
-            sums, mirrored = np.zeros((len(v), len(rows))), np.zeros((len(v), (end - first_mirrored) * panel))
-            v_rows = v[:, top : bottom if mirror < right else top].astype(dtype, order="C")
-            scratch = (
-                aligned_zeros((min(FLUSH_ROWS, len(rows)), len(v), self.spec.lanes), dtype),
-                aligned_zeros((block, len(v), panel), dtype),
-            )
-            points = rows, self.panels[first:end], self.weights
-            kernel(*points, v_panels[first:end], v_rows, *scratch, first_mirrored - first, sums, mirrored)
-            return sums[:, : bottom - top], mirrored[:, : right - mirror]
+    def gap_product(self, v: Array) -> Array:
+        spec, features = replace(self.spec, output="gap_product"), self.rows.shape[1]
+        out, step = np.zeros((len(v), features, self.count)), max(1, GAP_OUTPUTS // features)
+        for first in range(0, len(v), step):
+            group = v[first : first + step]
+            run = partial(self._sums, spec, group, to_panels(group.T, spec.panel, self.dtype), len(group) * features)
+            add_up(self.strips, run, out[first : first + step].reshape(-1, self.count))
+        return out
 
-        return add_up(self.strips, run, v, self.count, progress)
+    def _sums(self, spec: Spec, v: Array, v_panels: Array, outputs: int, strip: Strip) -> tuple[Array, Array]:
+        top, bottom, left, right, mirror = strip
+        dtype, panel = self.dtype, spec.panel
+        rows = self.rows[top : round_up(bottom, ROWS)]
+        first, first_mirrored, end = (-(-column // panel) for column in (left, mirror, right))
+        column_bytes = (rows.shape[1] + 2 * len(v)) * dtype.itemsize
+        block = max(1, (SPARSE_COLUMNS if spec.sparse else CACHE_BYTES // column_bytes) // panel)
+        memory = Memory(
+            rows,
+            self.panels[first:end],
+            self.weights,
+            v_panels[first:end],
+            v_rows=v[:, top : bottom if mirror < right else top].astype(dtype, order="C"),
+            lane_sums=aligned_zeros((min(FLUSH_ROWS, len(rows)), outputs, spec.lanes), dtype),
+            back=aligned_zeros((block, len(v), panel), dtype),
+            entries=aligned_zeros((ROWS, min(block, end - first) * panel * spec.sparse), dtype),
+        )
+        sums, mirrored = np.zeros((outputs, len(rows))), np.zeros((outputs, (end - first_mirrored) * panel))
+        compile_strip(spec)(memory, self.rare, (top, left), first_mirrored - first, sums, mirrored)
+        return sums[:, : bottom - top], mirrored[:, : right - mirror]
+
+    def _tile(self, rows: slice, columns: slice) -> Array:
+        spec = replace(self.spec, output="entries")
+        x = self.rows[rows.start : round_up(rows.stop, ROWS)]
+        panels = self.panels[columns.start // spec.panel : -(-columns.stop // spec.panel)]
+        entries = np.empty((len(x), len(panels) * spec.panel), self.dtype)
+        no_v, no_sums = np.empty((len(panels), 0, spec.panel), self.dtype), np.empty((0, 0))
+        memory = Memory(x, panels, self.weights, no_v, entries[:0], no_v, no_v, entries)
+        compile_strip(spec)(memory, self.rare, (rows.start, columns.start), len(panels), no_sums, no_sums)
+        return entries[: rows.stop - rows.start, : columns.stop - columns.start]

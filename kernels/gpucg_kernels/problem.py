@@ -7,7 +7,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from gpucg_kernels.arrays import Array, namespace, squared_norms
-from gpucg_kernels.formulas import Profile, is_radial
+from gpucg_kernels.formulas import Profile, is_radial, measure
+from gpucg_kernels.sparse import is_sparse, stored
 from gpucg_kernels.tracing import Formula, trace
 
 Form = Literal["dot", "difference"]
@@ -15,6 +16,8 @@ Form = Literal["dot", "difference"]
 
 Progress = Callable[[float], None]
 """Called during a product with the fraction done."""
+
+CENTRE_ROWS = 255
 
 
 class EngineError(RuntimeError):
@@ -43,7 +46,7 @@ class Problem:
     lengthscale: Array
     """One per feature, on the host."""
     centre: Array
-    """The origin of the dot form, beside the points."""
+    """The origin of the dot form, beside the points. Sparse points have none."""
     dtype: np.dtype[Any]
     """The precision of the arithmetic."""
     form: Form
@@ -58,26 +61,42 @@ class Problem:
         return self.x if self.z is None else self.z
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.x.shape[0], self.columns.shape[0]
+
+    @property
+    def sparse(self) -> bool:
+        return is_sparse(self.x) or is_sparse(self.z)
+
+    @property
     def formula(self) -> Formula:
         return trace(self.profile)
 
     @property
+    def shared_scale(self) -> bool:
+        return bool((self.lengthscale == self.lengthscale[0]).all())
+
+    @property
     def isotropic(self) -> bool:
         """Whether one weight serves all features, so that it can be applied after the sum over them."""
-        return self.form == "dot" or bool((self.lengthscale == self.lengthscale[0]).all())
+        return self.form == "dot" or self.shared_scale
 
     def weights(self, rate: float) -> Array:
-        """Float64 factors w with Σ (w (x − z))² = rate · r²."""
-        return namespace(self.x).asarray(np.sqrt(rate) / self.lengthscale)
+        """Float64 factors w with Σ (w (x − z))² = rate · r², or the same of the Manhattan distance."""
+        factor = rate if measure(self.profile) == "manhattan" else np.sqrt(rate)
+        return namespace(stored(self.x)).asarray(factor / self.lengthscale)
+
+    def needed_weights(self) -> Array | None:
+        """The weights for `dense.exact_block`."""
+        return None if (self.lengthscale == 1).all() else self.weights(1.0)
 
     def scaled(self, points: Array, rate: float) -> tuple[Array, Array]:
         """Centred and weighted points with their squared norms, in float64 so that an offset costs no digits."""
-        xp = namespace(points)
-        if not is_radial(self.profile):
-            return points * self.weights(rate), xp.zeros(len(points))
-        scaled = points - self.centre
+        scaled = points - self.centre if is_radial(self.profile) else points.astype(float)
         scaled *= self.weights(rate)
-        return scaled, squared_norms(scaled)
+        return scaled, namespace(points).zeros(len(points)) if measure(self.profile) == "inner" else squared_norms(
+            scaled
+        )
 
     def operands(self, rate: float) -> tuple[Array, Array]:
         """Row and column points for this form. In the dot form their inner products are rate · r²."""
@@ -96,9 +115,22 @@ class Problem:
         return rows, columns
 
 
+def median_point(points: Array) -> Array:
+    """A centre that outliers do not move, from rows spread over the dense `points`."""
+    return namespace(points).median(points[:: -(-len(points) // CENTRE_ROWS)].astype(float), axis=0)
+
+
 class Engine(Protocol):
     """Holds one problem's points in its own layout."""
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
         """K applied to each row of `v`, whose entries are at most 1 in size. The result is float64."""
+        ...
+
+
+class GapEngine(Protocol):
+    """An engine of the difference form, between two sets of points, that can also find gradients."""
+
+    def gap_product(self, v: Array) -> Array:
+        """Σ_j v_j K_ij (x_i − z_j) as [row of v, feature, i]. The Manhattan measure takes the sign of x_i − z_j."""
         ...

@@ -38,6 +38,12 @@ class Vector:
     def __truediv__(self, other: Vector) -> Vector:
         return self._apply(self.simd.builder.fdiv, other)
 
+    def __abs__(self) -> Vector:
+        return Vector(self.simd, self.simd.call("fabs", self.value))
+
+    def squared(self) -> Vector:
+        return self * self
+
 
 class Simd:
     """Emits operations on vectors of `lanes` floats. Its `real`, `sqrt`, `exp2` and `log2` run a traced formula."""
@@ -68,9 +74,30 @@ class Simd:
         self.store(pointer, x)
         return pointer
 
+    def add_to(self, pointer: Any, *terms: Vector) -> None:
+        self.store(pointer, sum(terms, self.load(pointer)))
+
+    def count_common_bits(self, pointer: Any, x: Vector, z: Vector) -> None:
+        """Add to the integers at `pointer`, which `counted` turns into floats."""
+        common = self.call("ctpop", self.builder.and_(self._bits(x), self._bits(z)))
+        total = self.builder.add(self._bits(self.load(pointer)), common)
+        self.store(pointer, Vector(self, self.builder.bitcast(total, self.floats)))
+
+    def counted(self, counts: Vector) -> Vector:
+        integers = self._bits(counts)
+        if not self.single:  # before AVX-512, only 32-bit integers convert in one instruction
+            integers = self.builder.trunc(integers, ir.VectorType(ir.IntType(32), self.lanes))
+        return Vector(self, self.builder.sitofp(integers, self.floats))
+
+    def sign(self, x: Vector) -> Vector:
+        nonzero = self.builder.fcmp_unordered("!=", x.value, self.real(0).value)
+        unit = self.call("copysign", self.real(1).value, x.value)
+        return Vector(self, self.builder.select(nonzero, unit, self.real(0).value))
+
     def sqrt(self, x: Vector) -> Vector:
         # The dot form can round a zero distance below zero.
-        return self._call("sqrt", self._call("fabs", x))
+        negative = self.builder.fcmp_ordered("<", x.value, self.real(0).value)
+        return Vector(self, self.call("sqrt", self.builder.select(negative, self.real(0).value, x.value)))
 
     def exp2(self, x: Vector) -> Vector:
         """2^whole · 2^rest with |rest| ≤ 1/2. Tiny results become 0, as subnormal numbers are very slow."""
@@ -89,7 +116,7 @@ class Simd:
     def log2(self, x: Vector) -> Vector:
         """whole + log2(rest) with rest within a factor √2 of 1, by the series for artanh."""
         builder, mantissa, one = self.builder, self._integer(self.info.nmant), self.real(1)
-        bits = self._bits(self._call("fabs", x))
+        bits = self._bits(abs(x))
         whole = builder.ashr(builder.sub(bits, self._bits(self.real(math.sqrt(0.5)))), mantissa)
         rest = Vector(self, builder.bitcast(builder.sub(bits, builder.shl(whole, mantissa)), self.floats))
         t = (rest - one) / (rest + one)
@@ -98,17 +125,18 @@ class Simd:
         zero = builder.icmp_signed("==", bits, self._integer(0))
         return Vector(self, builder.select(zero, self.real(-math.inf).value, result.value))
 
+    def call(self, name: str, *values: Any) -> Any:
+        """One of LLVM's intrinsics, on vectors of floats or of integers."""
+        kind = values[0].type
+        full_name = f"llvm.{name}.v{self.lanes}{'f' if kind == self.floats else 'i'}{self.info.bits}"
+        signature = ir.FunctionType(kind, [kind] * len(values))
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, full_name), values)
+
     def _polynomial(self, x: Vector, coefficients: list[float]) -> Vector:
         result = self.real(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             result = result * x + self.real(coefficient)
         return result
-
-    def _call(self, name: str, x: Vector) -> Vector:
-        signature = ir.FunctionType(self.floats, [self.floats])
-        full_name = f"llvm.{name}.v{self.lanes}f{self.info.bits}"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
-        return Vector(self, self.builder.call(function, [x.value]))
 
     def _as_vector(self, pointer: Any) -> Any:
         return self.builder.bitcast(pointer, self.floats.as_pointer())

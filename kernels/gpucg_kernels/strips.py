@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from gpucg_kernels.arrays import Array, namespace, on_device, round_up
 from gpucg_kernels.problem import Problem, Progress
 from gpucg_kernels.threads import in_order, thread_count
@@ -25,7 +27,7 @@ class Strip(NamedTuple):
 
 def cut(problem: Problem, entries: int) -> list[Strip]:
     """This shard's strips, of about `entries` each: the upper triangle alone when K is symmetric."""
-    n, m = len(problem.x), len(problem.columns)
+    n, m = problem.shape
     entries = min(entries, max(n * m // 32, 2**20))  # a small product still needs enough strips to balance
     height = min(round_up(max(entries // m, int(entries**0.5) // 8), UNIT), round_up(n, UNIT))
     width = max(round_up(entries // min(height, n), UNIT), height if problem.symmetric else UNIT)
@@ -40,18 +42,32 @@ def cut(problem: Problem, entries: int) -> list[Strip]:
     return strips[problem.shard.index :: problem.shard.count]
 
 
+def by_tiles(tile: Callable[[slice, slice], Array], side: int, v: Array, strip: Strip) -> tuple[Array, Array]:
+    """A strip's sums, by forming each square tile of K and leaving its products with `v` to BLAS."""
+    top, bottom, left, right, mirror = strip
+    xp = namespace(v)
+    sums, mirrored = xp.zeros((len(v), bottom - top)), xp.zeros((len(v), right - mirror))
+    with np.errstate(all="ignore"):  # the guard finds overflow
+        for i in range(top, bottom, side):
+            rows = slice(i, min(i + side, bottom))
+            for begin, end in ((left, mirror), (mirror, right)):
+                for j in range(begin, end, side):
+                    columns = slice(j, min(j + side, end))
+                    entries = tile(rows, columns)
+                    sums[:, i - top : i - top + side] += v[:, columns] @ entries.T
+                    if j >= mirror:
+                        mirrored[:, j - mirror : j - mirror + side] += v[:, rows] @ entries
+    return sums, mirrored
+
+
 def add_up(
-    strips: list[Strip], run: Callable[[Strip], tuple[Array, Array]], v: Array, rows: int, progress: Progress | None
+    strips: list[Strip], run: Callable[[Strip], tuple[Array, Array]], out: Array, progress: Progress | None = None
 ) -> Array:
-    """`run` gives a strip's sums for its rows and for its mirrored columns, one row of each per row of `v`."""
-    out = namespace(v).zeros((len(v), rows))
-    threaded = not on_device(v) and rows * v.size >= THREAD_WORTHY_ENTRIES
+    """`run` gives a strip's sums for its rows and for its mirrored columns, one row of each per row of `out`."""
+    entries = sum((strip.bottom - strip.top) * (2 * strip.right - strip.left - strip.mirror) for strip in strips)
+    threaded = not on_device(out) and len(out) * entries >= THREAD_WORTHY_ENTRIES
     # Handing work to a thread costs as much as a few hundred thousand entries, so small strips go in batches.
-    size = (
-        max(1, min(len(strips) // (6 * thread_count()), BATCH_ENTRIES * len(strips) // (rows * v.shape[1])))
-        if threaded
-        else 1
-    )
+    size = max(1, min(len(strips) // (6 * thread_count()), BATCH_ENTRIES * len(strips) // entries)) if threaded else 1
     batches = [strips[start : start + size] for start in range(0, len(strips), size)]
     for done, results in enumerate(in_order(lambda batch: list(map(run, batch)), batches, threaded)):
         for (top, bottom, _, right, mirror), (sums, mirrored) in zip(batches[done], results, strict=True):

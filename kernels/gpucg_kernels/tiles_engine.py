@@ -1,60 +1,76 @@
 """Backends `numpy` and `cupy`: form one tile of K at a time and multiply by it. BLAS does the work at high d."""
 
-import numpy as np
+from functools import partial
 
+from gpucg_kernels import sparse
 from gpucg_kernels.arrays import Array, namespace, on_device
-from gpucg_kernels.dense import exact_block
+from gpucg_kernels.dense import block, exact_block
+from gpucg_kernels.formulas import measure
 from gpucg_kernels.problem import Problem, Progress
-from gpucg_kernels.strips import Strip, add_up, cut
+from gpucg_kernels.strips import Strip, add_up, by_tiles, cut
 
 
 class TilesEngine:
     def __init__(self, problem: Problem) -> None:
-        self.profile, self.form = problem.profile, problem.form
-        # Rounding can take a zero distance below zero, where it has no root or logarithm.
-        self.needs_sign = any(name in problem.formula.python() for name in ("sqrt", "log2"))
-        self.x, self.z = problem.operands(1.0)
-        self.weights = None if (problem.lengthscale == 1).all() else problem.weights(1.0)
+        self.profile, self.dtype, self.weights = problem.profile, problem.dtype, problem.needed_weights()
+        self.form = None if problem.sparse or measure(self.profile) in ("overlap", "block") else problem.form
+        """None where the points are left to `dense.block`."""
+        if self.form is None:
+            self.x = self._weighted(problem.x)
+            self.z = self.x if problem.symmetric else self._weighted(problem.z)
+        else:
+            self.x, self.z = problem.operands(1.0)
+            # Rounding can take a zero distance below zero, where it has no root or logarithm.
+            self.needs_sign = any(name in problem.formula.python() for name in ("sqrt", "log2"))
         # A tile should stay in cache, unless d is so high that the matrix product is all that matters.
-        self.side = 8192 if on_device(self.x) else 256 if self.x.shape[1] < 100 else 1024
+        self.side = 8192 if on_device(sparse.stored(self.x)) else 256 if self.x.shape[1] < 100 else 1024
         self.strips = cut(problem, 64 * self.side**2)
 
     def tile(self, rows: slice, columns: slice) -> Array:
-        x, z, xp = self.x[rows], self.z[columns], namespace(self.x)
+        x, z = self.x[rows], self.z[columns]
+        if self.form is None:
+            return block(self.profile, x, z, self.dtype.name)
         if self.form == "difference":
-            return exact_block(self.profile, x, z, self.weights).astype(x.dtype, copy=False)
-        r2 = x @ z.T
+            return exact_block(self.profile, x, z, self.weights).astype(self.dtype, copy=False)
+        xp, r2 = namespace(x), x @ z.T
         return self.profile(xp.abs(r2, out=r2) if self.needs_sign else r2, xp)
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
-        xp, side = namespace(v), self.side
-        v = v.astype(self.x.dtype)
+        run = partial(by_tiles, self.tile, self.side, v.astype(self.dtype))
+        return add_up(self.strips, run, namespace(v).zeros((len(v), self.x.shape[0])), progress)
 
-        def run(strip: Strip) -> tuple[Array, Array]:
-            top, bottom, left, right, mirror = strip
-            sums, mirrored = xp.zeros((len(v), bottom - top)), xp.zeros((len(v), right - mirror))
-            with np.errstate(all="ignore"):  # the guard finds overflow
-                for i in range(top, bottom, side):
-                    rows = slice(i, min(i + side, bottom))
-                    for begin, end in ((left, mirror), (mirror, right)):
-                        for j in range(begin, end, side):
-                            columns = slice(j, min(j + side, end))
-                            tile = self.tile(rows, columns)
-                            sums[:, i - top : i - top + side] += v[:, columns] @ tile.T
-                            if j >= mirror:
-                                mirrored[:, j - mirror : j - mirror + side] += v[:, rows] @ tile
-            return sums, mirrored
+    def gap_product(self, v: Array) -> Array:
+        xp, (count, features), side = namespace(v), self.x.shape, self.side
+        v, manhattan = v.astype(self.dtype), measure(self.profile) == "manhattan"
 
-        return add_up(self.strips, run, v, len(self.x), progress)
+        def run(strip: Strip) -> tuple[Array, None]:
+            sums = xp.zeros((len(v), features, strip.bottom - strip.top))
+            for i in range(0, sums.shape[2], side):
+                rows = slice(strip.top + i, min(strip.top + i + side, strip.bottom))
+                for j in range(strip.left, strip.right, side):
+                    columns = slice(j, min(j + side, strip.right))
+                    entries = self.tile(rows, columns)
+                    for feature in range(features):
+                        gaps = self.x[rows, feature, None] - self.z[columns, feature]
+                        terms = entries * (xp.sign(gaps) if manhattan else gaps)
+                        sums[:, feature, i : i + side] += v[:, columns] @ terms.T
+            return sums.reshape(len(v) * features, -1), None
+
+        return add_up(self.strips, run, xp.zeros((len(v) * features, count))).reshape(len(v), features, count)
+
+    def _weighted(self, points: Array) -> Array:
+        """Float32 spares Tanimoto's dense tiles a conversion each. Other kernels need the digits."""
+        weighted = points if self.weights is None else sparse.weighted(points, self.weights)
+        return weighted.astype(self.dtype, copy=False) if measure(self.profile) == "overlap" else weighted
 
 
 class LinearEngine:
     """The linear kernel needs no tiles: K v is X (Zᵀ v)."""
 
     def __init__(self, problem: Problem) -> None:
-        self.features = problem.shard.of(problem.x.shape[1])
-        self.x = problem.scaled(problem.x, 1.0)[0][:, self.features]
-        self.z = self.x if problem.z is None else problem.scaled(problem.z, 1.0)[0][:, self.features]
+        features, weights = problem.shard.of(problem.x.shape[1]), problem.weights(1.0)
+        self.x = sparse.weighted(problem.x, weights)[:, features]
+        self.z = self.x if problem.z is None else sparse.weighted(problem.z, weights)[:, features]
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
-        return (v @ self.z) @ self.x.T
+        return namespace(v).ascontiguousarray((self.x @ (self.z.T @ v.T)).T)

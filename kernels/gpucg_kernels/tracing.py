@@ -12,42 +12,62 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpucg_kernels.formulas import Profile
+from gpucg_kernels.formulas import Measure, Profile, measure
 
 
 @dataclass(frozen=True)
 class Formula:
-    """k as assignments in terms of `u` = `rate` · r². They call `sqrt`, `exp2`, `log2` and, on literals, `real`."""
+    """k as assignments in terms of `u` = `rate` · r². They call `sqrt`, `exp2`, `log2` and, on literals, `real`.
+
+    Under the overlap measure they also read `norms`, which is scaled by the same rate.
+    """
 
     steps: tuple[tuple[str, str], ...]
     rate: float
     smooth: bool
-    """False if k has a cusp at 0, where a rounding error δ in r² costs √δ."""
+    """Whether k is a smooth function of r². At a cusp, a rounding error δ in r² costs √δ."""
+    measure: Measure
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return _inputs(self.measure)
 
     def python(self) -> str:
         """The source of `def profile(u)`."""
         body = "".join(f"    {name} = {value}\n" for name, value in self.steps)
-        return f"def profile(u):\n{body}    return k\n"
+        return f"def profile({', '.join(self.inputs)}):\n{body}    return k\n"
 
     def cuda(self) -> str:
         """The source of `real profile(real u)`."""
         body = "".join(f"  real {name} = {value};\n" for name, value in self.steps)
-        return f"__device__ inline real profile(real u) {{\n{body}  return k;\n}}\n"
+        parameters = ", ".join(f"real {name}" for name in self.inputs)
+        return f"__device__ inline real profile({parameters}) {{\n{body}  return k;\n}}\n"
 
 
 @lru_cache(maxsize=64)
 def trace(profile: Profile) -> Formula:
     """Record what `profile` computes."""
-    trial = _Tape()
-    profile(_Term(trial, "u", 1.0, power=1.0), trial)
-    rate = trial.rates[0] if trial.rates else 1.0
+    kind = measure(profile)
 
-    tape = _Tape()
-    result = str(profile(_Term(tape, "u", 1 / rate), tape))
+    def run(rate: float) -> tuple[_Tape, str]:
+        tape = _Tape()
+        u, *norms = (_Term(tape, name, 1 / rate, power=1.0) for name in _inputs(kind))
+        return tape, _text(profile(u, tape, *norms))
+
+    rate = next(iter(run(1.0)[0].rates), 1.0)
+    tape, result = run(rate)
+    steps = (*((name, value) for value, name in tape.names.items()), ("k", result))
+    return Formula(steps, rate, kind == "euclidean" and _is_smooth(profile), kind)
+
+
+def _inputs(kind: Measure) -> tuple[str, ...]:
+    return ("u", "norms") if kind == "overlap" else ("u",)
+
+
+def _is_smooth(profile: Profile) -> bool:
     peak, near, nearer = profile(np.array([0.0, 1e-6, 1e-8]), np).tolist()
     # A smooth profile falls in proportion to r², so a hundred times less at the nearer point; a cusp only ten.
-    smooth = abs(peak - nearer) <= abs(peak - near) / 50 + 1e-14 * abs(peak)
-    return Formula((*((name, value) for value, name in tape.names.items()), ("k", result)), rate, smooth)
+    return bool(abs(peak - nearer) <= abs(peak - near) / 50 + 1e-14 * abs(peak))
 
 
 class _Tape:
