@@ -1,7 +1,7 @@
 """Compile the GPU kernels without a device, and read their machine code.
 
-Prints inner-loop instructions per matrix entry for Triton and KeOps. With --all, it also checks that every kind of
-variant compiles for sm_80 and sm_90, fits in shared memory, spills nothing and, in the dot form, uses tensor cores.
+Prints inner-loop instructions per matrix entry for Triton and KeOps. Then it checks that variants compile for each
+architecture, fit in its shared memory and, in the dot form, use tensor cores. On an A100 or H100 they may not spill.
 """
 
 import argparse
@@ -22,7 +22,13 @@ from gpucg_kernels.tracing import trace
 from gpucg_kernels.triton_build import Layout, Variant, choose_tile, compile_variant
 
 TARGETS = {3: 3, 8: None, 32: 10}
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+"""The most that a block may have, by compute capability."""
+TUNED = (80, 90)
+TENSOR_MEMORY_COLUMNS = 512
+WIDTHS = (1, 2, 16, 32, 64)
+Case = tuple[str, int, Form, int, bool]
+"""A kernel, d, form, compiled width, and whether the product is symmetric."""
 
 
 class Code(NamedTuple):
@@ -45,7 +51,7 @@ def read(cubin: bytes) -> Code:
     counts = [(len(loop), sum("MUFU.EX2" in line for line in loop)) for loop in loops]
     per_entry = min((length / exponentials for length, exponentials in counts if exponentials), default=np.nan)
     registers = max(map(int, re.findall(r"REG:(\d+)", text)))
-    return Code(per_entry, registers, bool(re.search(r"\b(STL|LDL)", text)), bool(re.search(r"\bHG?MMA", text)))
+    return Code(per_entry, registers, bool(re.search(r"\b(STL|LDL)", text)), bool(re.search(r"\b(HG?|UTCH)MMA", text)))
 
 
 def compile_keops(reduction: keops_engine.Reduction, capability: int) -> bytes:
@@ -73,47 +79,42 @@ def compare() -> bool:
     return met
 
 
-def check(cases: list[tuple[str, int, Form, int, bool]]) -> bool:
+def check(cases: list[Case], capability: int) -> bool:
     sound = True
-    for kernel, capability in product(PROFILES, SHARED_BYTES):
-        dtype = np.dtype("f4" if capability == 80 else "f8")
-        reduction = keops_engine.Reduction(trace(PROFILES[kernel]), "difference", False, 5, 2, dtype)
+    for dtype in ("f4", "f8"):
+        reduction = keops_engine.Reduction(trace(PROFILES["matern52"]), "difference", False, 5, 2, np.dtype(dtype))
         sound &= read(compile_keops(reduction, capability)).registers > 0
-    for case, capability in product(cases, SHARED_BYTES):
+    for case in cases:
         compiled = compile_variant(variant(*case, capability), capability)
         code, shared = read(compiled.asm["cubin"]), compiled.metadata.shared
-        fine = shared <= SHARED_BYTES[capability] and not code.spills and (code.tensor_cores or case[2] != "dot")
-        print("ok " if fine else "BAD", *case, f"sm_{capability}", f"{shared} B shared", code)
+        fits = shared <= SHARED_BYTES[capability] and (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
+        fine = fits and (code.tensor_cores or case[2] != "dot") and not (code.spills and capability in TUNED)
+        print("ok " if fine else "BAD", *case, f"sm_{capability}", f"{shared} B shared", code, flush=True)
         sound &= fine
     return sound
 
 
+def every_case() -> list[Case]:
+    """Each layout at each width. Past 180 features, only the number of chunks in a loop changes."""
+    largest = {Layout.for_dot(d): d for d in range(1, 181)}
+    shapes: list[tuple[int, Form]] = [(d, "dot") for d in largest.values()]
+    shapes.append((8, "difference"))
+    cases: list[Case] = [(kernel, 8, "dot", 1, True) for kernel in PROFILES]
+    return cases + [
+        ("matern52", *shape, width, symmetric) for shape, width, symmetric in product(shapes, WIDTHS, (True, False))
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="check many variants, which takes minutes")
-    cases: list[tuple[str, int, Form, int, bool]] = [
-        ("matern32", 8, "dot", 2, True),
-        ("matern12", 8, "difference", 1, False),
-        ("gaussian", 128, "dot", 1, True),
-        ("matern32", 8, "difference", 2, True),
-        ("matern32", 8, "dot", 16, True),
-        ("cauchy", 200, "dot", 16, True),
-    ]
-    if parser.parse_args().all:
-        shapes: list[tuple[int, Form]] = [
-            (8, "dot"),
-            (20, "dot"),
-            (50, "dot"),
-            (80, "dot"),
-            (132, "dot"),
-            (148, "dot"),
-            (784, "dot"),
-        ]
-        shapes.append((8, "difference"))
-        cases += [(kernel, 8, "dot", 1, True) for kernel in PROFILES]
-        cases += [("matern52", *shape, c, s) for shape, c, s in product(shapes, (1, 2, 16, 32, 64), (True, False))]
+    parser.add_argument("--all", action="store_true", help="check every variant: two minutes for each architecture")
+    parser.add_argument("--capability", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES))
+    options = parser.parse_args()
+    # A default fit's variant, and the one that needs the most shared memory.
+    few: list[Case] = [("matern32", 8, "dot", 2, True), ("matern52", 84, "dot", 64, True)]
+    cases = every_case() if options.all else few
     print(f"Triton {triton.__version__}")
-    raise SystemExit(not all([compare(), check(cases)]))
+    raise SystemExit(not all([compare(), *(check(cases, capability) for capability in options.capability)]))
 
 
 if __name__ == "__main__":

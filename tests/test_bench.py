@@ -32,9 +32,9 @@ def test_the_gpu_benchmark_runs_on_the_stand_ins(tmp_path, stand_in):
     assert all(part["rows"] for part in results.values())
 
 
-def test_kernels_compile_for_two_architectures_with_tensor_cores_and_no_spills():
+def test_kernels_compile_for_every_architecture_and_fit_its_shared_memory():
     shown = python("-m", "bench.instructions")
-    assert shown.count("ok ") >= 6
+    assert shown.count("ok ") == 12
 
 
 @pytest.mark.parametrize(

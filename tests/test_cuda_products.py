@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from gpucg import BackendError, BackendWarning, KernelOperator
+from gpucg.backends import devices, proof, verdicts
 from gpucg.backends.guard import Product
 from gpucg.backends.routes import Route
 from gpucg_kernels import keops_engine, triton_build, triton_engine
 from gpucg_kernels.formulas import gaussian
 from gpucg_kernels.problem import Shard
 from tests.reference import RADIAL, gram, relative
+from tests.standins import fake_cuda
 
 ENGINES = ["triton", "keops", "cupy"]
 
@@ -113,6 +115,57 @@ def test_an_engine_that_fails_is_an_error_by_name_and_skipped_by_auto(cupy, rand
         K = check(cupy, "auto", X, lengthscale=2.0)
     assert K.backend == "cupy"
     assert "keops (float32, dot form) failed" in K.reason
+
+
+@pytest.mark.parametrize(
+    ("dtype", "d", "backend"), [("f4", 3, "triton"), ("f4", 120, "triton"), ("f8", 3, "keops"), ("f8", 120, "cupy")]
+)
+def test_auto_takes_triton_wherever_float32_serves(cupy, random, dtype, d, backend):
+    assert check(cupy, "auto", random.standard_normal((100, d)).astype(dtype), lengthscale=d**0.5).backend == backend
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_auto_takes_keops_on_an_older_gpu(random):
+    with fake_cuda(capability=75) as cupy:
+        assert check(cupy, "auto", random.standard_normal((100, 3)).astype("f4"), lengthscale=2.0).backend == "keops"
+
+
+@pytest.mark.filterwarnings("error")
+def test_missing_keops_is_mentioned_only_where_it_would_have_run(stand_in, random, monkeypatch):
+    monkeypatch.setattr(devices, "find_spec", lambda _: None)
+    check(stand_in, "auto", random.standard_normal((50, 120)), lengthscale=11.0)
+    check(stand_in, "auto", random.standard_normal((50, 3)).astype("f4"), lengthscale=2.0)
+    with pytest.warns(BackendWarning, match="keops cannot run, so gpucg uses the much slower cupy. .*keopscore"):
+        check(stand_in, "auto", random.standard_normal((50, 3)), lengthscale=2.0)
+
+
+def test_a_given_route_gives_way_unless_other_ranks_rely_on_it(cupy, random, monkeypatch):
+    monkeypatch.setattr(verdicts, "fault", lambda subject, _: "it crashed" if "columns=2" in subject else None)
+    monkeypatch.setattr(proof, "_faults", {})
+    X, route = cupy.asarray(random.standard_normal((100, 3))), Route("triton", "float32", "dot")
+    product = Product(X, None, gaussian, 2.0, route=route)
+    product.prepare(1)
+    assert product.route == route
+    with pytest.warns(BackendWarning, match="it crashed"):
+        product.prepare(2)
+    assert product.route.backend == "keops"
+    with pytest.raises(BackendError, match="it crashed"):
+        Product(X, None, gaussian, 2.0, route=route, shard=Shard(1, 2))(cupy.ones((2, 100)))
+
+
+@pytest.mark.parametrize("backend", ENGINES)
+def test_a_product_runs_on_the_second_device(stand_in, random, backend):
+    X, v = random.standard_normal((100, 3)).astype("f4"), random.standard_normal((1, 100))
+    with stand_in.cuda.Device(1):
+        result = Product(stand_in.asarray(X), None, gaussian, 2.0, backend)(stand_in.asarray(v))
+    assert result.device.id == 1
+    assert relative(result.get(), v @ gram("gaussian", X, None, 2.0)) < 1e-5
+
+
+def test_a_product_knows_what_its_engine_holds(cupy, random):
+    X, Z = (cupy.asarray(random.standard_normal((rows, 8))) for rows in (1024, 256))
+    product = Product(X, Z, gaussian, 3.0, route=Route("triton", "float32", "dot"))
+    assert product.nbytes == (1024 + 256) * 32 * 2 + 8 * 4  # rows of 32 halves, and a weight for each feature
 
 
 @pytest.mark.gpu

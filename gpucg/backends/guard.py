@@ -2,12 +2,12 @@
 
 import warnings
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from gpucg.backends.devices import BackendError, BackendWarning
-from gpucg.backends.routes import COMPILED, Route, routes
+from gpucg.backends.routes import COMPILED, Route, routes, warn_if_slow
 from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.dense import exact_block
 from gpucg_kernels.formulas import Profile
@@ -24,7 +24,7 @@ class Product:
     """K times each row of an array. `route` is the engine in use, and `reason` says why.
 
     `precision` "auto" means float32's accuracy, in float64 arithmetic if this data needs it for that.
-    A `route` that is given is used unchecked.
+    A `route` that is given is used unchecked, and `backend` may move on from it only if its engine fails.
     """
 
     def __init__(
@@ -43,10 +43,14 @@ class Product:
         scales = np.broadcast_to(np.asarray(lengthscale, float), features)
         self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", shard)
         self._tolerance = TOLERANCE[DTYPES[precision][0]]
-        self._named = backend if route is None else route.backend
-        self._left = [route] if route else routes(backend, on_device(x), profile, features, DTYPES[precision])
+        self._named = backend
+        self._candidates = partial(routes, backend, on_device(x), profile, features, DTYPES[precision])
+        self._left = [route] if route else self._candidates()
         self._rejected: list[str] = []
+        self._given = route is not None
         self._advance()
+        if backend == "auto" and not route:
+            warn_if_slow(self.route, profile, features)
 
     @property
     def reason(self) -> str:
@@ -70,16 +74,24 @@ class Product:
             try:
                 result = self.engine.product(v / scale, progress)
             except EngineError as error:
-                self._give_up(error)
-                self._advance()
+                self._replace(error)
             else:
                 result *= scale
                 return result
 
+    def prepare(self, columns: int) -> None:
+        """Find out now whether the engine works with this many columns, and move on if not."""
+        while prepare := getattr(self.engine, "prepare", None):
+            try:
+                prepare(columns)
+                return
+            except EngineError as error:
+                self._replace(error)
+
     def settle(self) -> None:
         """Keep to this engine, and let go of the points, of which it has its own copy."""
         if self.engine:
-            self._left = []
+            self._left, self._given = [], False
             for name in ("_problem", "_reference"):
                 vars(self).pop(name, None)
 
@@ -106,11 +118,18 @@ class Product:
                 alike = (self.route.dtype, self.route.form)
                 self._left = [route for route in self._left if (route.dtype, route.form) != alike] or [self.route]
 
+    def _replace(self, error: EngineError) -> None:
+        # Engines cut a product into shares differently, so ranks that were given one route must all keep to it.
+        if self._given and self._problem.shard.count == 1:
+            self._left, self._given = self._candidates(), False
+        self._give_up(error)
+        self._advance()
+
     def _give_up(self, error: EngineError) -> None:
         backend = self.route.backend
         self._left = [route for route in self._left if route.backend != backend]
         if backend == self._named or not self._left:
-            raise BackendError(f"backend {backend!r} failed to compile or launch. {error}") from error
+            raise BackendError(f"backend {backend!r} failed, so name another. {error}") from error
         self._rejected.append(f"{self.route} failed: {error}")
         if backend in COMPILED:
             warnings.warn(f"{self.route} failed, so gpucg uses a slower engine. {error}", BackendWarning, stacklevel=2)

@@ -15,9 +15,11 @@ from gpucg_kernels.tracing import trace
 
 CUBLAS_FEATURES = 100
 """Past this, a point leaves a GPU thread's registers and cuBLAS beats KeOps."""
-TRITON_FIRST = False
-"""To be set once the Triton kernels have passed all of `python -m bench.gpu` on a device."""
-COMPILED = {"triton": "TritonEngine", "keops": "KeOpsEngine", "numba": "NumbaEngine"}
+COMPILED = {
+    "triton": ("gpucg.backends.proof", "ProvenEngine"),
+    "keops": ("gpucg_kernels.keops_engine", "KeOpsEngine"),
+    "numba": ("gpucg_kernels.numba_engine", "NumbaEngine"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Route:
             return LinearEngine(problem)
         if self.backend not in COMPILED:
             return TilesEngine(problem)
-        engine: Engine = getattr(import_module(f"gpucg_kernels.{self.backend}_engine"), COMPILED[self.backend])(problem)
+        module, name = COMPILED[self.backend]
+        engine: Engine = getattr(import_module(module), name)(problem)
         return engine
 
 
@@ -45,13 +48,28 @@ def routes(backend: str, device: bool, profile: Profile, features: int, dtypes: 
     forms: list[Form] = ["dot"]
     if is_radial(profile):
         forms = ["dot", "difference"] if trace(profile).smooth else ["difference"]
-    found, blas_wins = [], features > (CUBLAS_FEATURES if device else _blas_features() if backend == "auto" else 0)
+    found, blas_wins = [], backend == "numpy" or _blas_wins(device, features)
     for dtype in dtypes:
         ranked = [(name, form) for form in forms for name in _backends(backend, device, blas_wins, form, dtype)]
         # Plain tiles are far slower than a fused kernel in either form, unless BLAS has most of the work.
         ranked.sort(key=lambda pair: pair[0] not in COMPILED and not (blas_wins and pair[1] == "dot"))
         found += [Route(name, dtype, form) for name, form in ranked]
     return found
+
+
+def warn_if_slow(route: Route, profile: Profile, features: int) -> None:
+    """Say so if `auto` came to plain tiles only because the fused engine is missing."""
+    if route.backend in COMPILED or profile == LINEAR:
+        return
+    device = route.backend == "cupy"
+    fused = "keops" if device else "numba"
+    if (reason := obstacle(fused)) and not (route.form == "dot" and _blas_wins(device, features)):
+        message = f"{fused} cannot run, so gpucg uses the much slower {route.backend}. {reason}."
+        warnings.warn(message, BackendWarning, stacklevel=2)
+
+
+def _blas_wins(device: bool, features: int) -> bool:
+    return features > (CUBLAS_FEATURES if device else _blas_features())
 
 
 @cache
@@ -70,11 +88,7 @@ def _backends(backend: str, device: bool, blas_wins: bool, form: Form, dtype: st
         return [backend]
     if device:
         names = ["cupy", "keops"] if blas_wins else ["keops", "cupy"]
-        names = ["triton", *names] if TRITON_FIRST and dtype == "float32" else names
+        names = ["triton", *names] if dtype == "float32" else names
     else:
         names = ["numpy"] if blas_wins and form == "dot" else ["numba", "numpy"]
-    usable = [name for name in names if not obstacle(name)]
-    if usable != names and len(usable) == 1:
-        message = f"{names[0]} cannot run, so gpucg uses the much slower {usable[0]}. {obstacle(names[0])}."
-        warnings.warn(message, BackendWarning, stacklevel=2)
-    return usable
+    return [name for name in names if not obstacle(name)]

@@ -31,7 +31,7 @@ def engine_errors() -> Iterator[None]:
     """Compilers and drivers raise many kinds of error, and all of them mean: try the next engine."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, EngineError):
         raise
     except Exception as error:
         raise EngineError(f"{type(error).__name__}: {str(error).strip()[-300:]}") from error

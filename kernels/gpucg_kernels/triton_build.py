@@ -68,9 +68,11 @@ def choose_tile(layout: Layout, columns: int, capability: int) -> Tile:
     if columns >= MANY_COLUMNS:
         if hopper and columns == MANY_COLUMNS and layout.tail and layout.chunk <= 16:
             return Tile(64, 128, 4, 3)
-        if not hopper and layout.chunk > 64:
+        width = layout.chunk + columns  # the resident points and their V must fit in 99 kB on the smallest devices
+        if not hopper and width >= 128:
             return Tile(16, 64, 4, 2)
-        return Tile(32, 128, 8, 2) if layout.chunk > 32 or columns > 32 else Tile(64, 128, 8, 2)
+        crowded = layout.chunk > 32 or columns > 32 or (not hopper and width >= 64)
+        return Tile(32, 128, 8, 2) if crowded else Tile(64, 128, 8, 2)
     resident = min(128 // columns, 128 if hopper else 64 if layout.chunk < 128 else 32)
     if not layout.tail:
         return Tile(64, resident, 4, 1)

@@ -10,7 +10,7 @@ from gpucg_kernels.dense import diagonal
 from gpucg_kernels.formulas import is_radial
 from gpucg_kernels.launching import engine_errors, launches
 from gpucg_kernels.problem import Problem, Progress
-from gpucg_kernels.triton_build import MANY_COLUMNS, Layout, Tile, Variant
+from gpucg_kernels.triton_build import MANY_COLUMNS, Launch, Layout, Tile, Variant
 
 PADDING = 256
 """Point counts are padded to a multiple of every tile size, so the kernel needs no masks."""
@@ -77,24 +77,36 @@ class TritonEngine:
         self.resolution = self.peak * 2.0**-39 * len(problem.columns) ** 0.5
         """The absolute error that float16's range leaves in a sum, however small the entries are."""
 
+    def variant(self, width: int) -> Variant:
+        import cupy
+
+        tile = self.tile or triton_build.choose_tile(self.layout, width, int(cupy.cuda.Device().compute_capability))
+        return Variant(self.formula, self.layout, width, self.symmetric, tile)
+
+    def load(self, variant: Variant, device: int) -> Launch:
+        return triton_build.load(variant, device)
+
+    def prepare(self, columns: int) -> list[Launch]:
+        """Compile what a product with this many columns will launch."""
+        import cupy
+
+        with engine_errors():
+            return [self.load(self.variant(width), cupy.cuda.Device().id) for _, width in column_groups(columns)]
+
     def product(self, v: Array, progress: Progress | None = None) -> Array:
         import cupy
 
         n_resident, n_streamed = round_up(self.rows, PADDING), round_up(v.shape[1], PADDING)
         unit = 2.0 ** (62 - n_streamed.bit_length()) / self.peak
-        device, groups, work = cupy.cuda.Device(), column_groups(len(v)), []
+        groups, work = column_groups(len(v)), []
         out = cupy.zeros((sum(groups[-1]), n_resident), np.int64)
-        for first, width in groups:
-            group = v[first : first + width]
-            tile = self.tile or triton_build.choose_tile(self.layout, width, int(device.compute_capability))
+        for (first, width), launch in zip(groups, self.prepare(len(v)), strict=True):
+            group, tile = v[first : first + width], self.variant(width).tile
             if width >= MANY_COLUMNS:
                 packed = cupy.concatenate(split(padded(group.T * HALF_RANGE, (n_streamed, width), float)), axis=1)
                 scalars = (unit * self.peak / HALF_RANGE**2, HALF_RANGE / self.peak)
             else:
                 packed, scalars = padded(group, (width, n_streamed), np.float32), (unit, 1.0)
-            with engine_errors():
-                variant = Variant(self.formula, self.layout, width, self.symmetric, tile)
-                launch = triton_build.load(variant, device.id)
             # Every launch, and every rank, takes blocks from all over the triangle, so they have equal work.
             blocks = n_resident // tile.resident
             cost = n_resident * n_streamed * (self.layout.work + 128 + 8 * width) / (1 + self.symmetric)

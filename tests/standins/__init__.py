@@ -6,13 +6,15 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from gpucg.backends import devices
+from gpucg.backends import devices, proof, verdicts
+from gpucg.backends.verdicts import fault
 from gpucg_kernels import triton_build
 from tests.standins import arrays, kernels, machine
 
 
 @contextmanager
-def fake_cuda(capability=90):
+def fake_cuda(capability=90, proving=False):
+    """Triton's variants pass unproved unless `proving`, since each trial takes the interpreter several seconds."""
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     cupy = arrays.make_module()
     cupy.RawKernel = kernels.RawKernel
@@ -21,6 +23,8 @@ def fake_cuda(capability=90):
         stack.enter_context(_module("cupyx", SimpleNamespace(errstate=machine.errstate)))
         stack.enter_context(mock.patch.object(machine.Device, "compute_capability", str(capability)))
         stack.enter_context(mock.patch.object(triton_build, "load", kernels.interpret))
+        stack.enter_context(mock.patch.object(proof, "_faults", {}))
+        stack.enter_context(mock.patch.object(verdicts, "fault", fault if proving else lambda *_: None))
         stack.enter_context(machine.Device(0))
         stack.callback(devices.obstacle.cache_clear)
         devices.obstacle.cache_clear()
