@@ -1,6 +1,7 @@
 """The `gpucg` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,10 +13,13 @@ import gpucg
 NOTATION = {
     "encoding": "the text encoding, such as windows-1252",
     "delimiter": "the character between cells",
+    "sheet": "the workbook's sheet",
     "decimal": "the decimal mark, . or ,",
     "thousands": "the thousands separator",
+    "date_format": "the form of dates, such as %%d/%%m/%%Y",
     "skip_rows": "rows below the header that hold no data",
 }
+WORD_LISTS = {"missing": "a word that means no value", "not_missing": "a label that looks like no value, such as NA"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,13 +29,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: _say(f"Warning: {message}")
             options.command(options)
     except (ValueError, OSError, MemoryError, RuntimeError, FloatingPointError) as error:
-        named = isinstance(error, OSError) and error.filename
-        _say(f"gpucg: error: {f'{error.filename}: {error.strerror}' if named else error}")  # type: ignore[union-attr]
+        _say(f"gpucg: error: {_explain(error, has_job=options.command is _run)}")
         return 1
     except KeyboardInterrupt as stop:
         _say("gpucg: stopped." + " Run the same command again to resume." * (options.command is _run))
         return 128 + int(stop.args[0] if stop.args else 2)
     return 0
+
+
+def _explain(error: Exception, has_job: bool) -> str:
+    """Without a job file, a remedy is an option."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if has_job or not hasattr(error, "problem") or not hasattr(error, "remedies"):
+        return str(error)
+    advice = [
+        f"{condition}, pass {_flag(name)}={shlex.quote(str(value[0] if name in WORD_LISTS else value))}."
+        for condition, name, value in error.remedies
+        if name in NOTATION | WORD_LISTS
+    ]
+    return " ".join([error.problem, *advice])
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("model", type=Path, help="a model.npz")
     predict.add_argument("data", type=Path, help="a table with the model's columns")
     predict.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the CSV file to write")
+    predict.add_argument("--overwrite", action="store_true", help="replace that file even if gpucg did not write it")
     predict.add_argument("--id", metavar="COL", help="a column to copy into the output, in place of the job's")
     predict.add_argument(
         "--coverage",
@@ -75,8 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("-o", "--output", type=Path, default=Path("job.yaml"), metavar="FILE", help="default: job.yaml")
     for reader in (predict, init):
         for name, meaning in NOTATION.items():
-            reader.add_argument(f"--{name.replace('_', '-')}", help=f"{meaning} (a job's data.{name})")
-        reader.add_argument("--missing", action="append", help="a word that means no value (a job's data.missing)")
+            reader.add_argument(_flag(name), help=f"{meaning} (a job's data.{name})")
+        for name, meaning in WORD_LISTS.items():
+            reader.add_argument(_flag(name), action="append", metavar="WORD", help=f"{meaning} (a job's data.{name})")
     return parser
 
 
@@ -95,8 +118,9 @@ def _run(options: argparse.Namespace) -> None:
 
 def _predict(options: argparse.Namespace) -> None:
     """Predict every row of a table with a saved model."""
-    from gpucg.jobs.predicting import predict_file
+    from gpucg.jobs.predicting import check_output, predict_file
 
+    check_output(options.output, [options.model, options.data], options.overwrite)
     predict_file(options.model, options.data, options.output, options.id, options.coverage, _notation(options), _say)
 
 
@@ -117,7 +141,7 @@ def _info(options: argparse.Namespace) -> None:
 
 
 def _notation(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in (*NOTATION, "missing") if (value := getattr(options, name)) is not None}
+    return {name: value for name in NOTATION | WORD_LISTS if (value := getattr(options, name)) is not None}
 
 
 def _say(message: str) -> None:

@@ -21,7 +21,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
-        if error.filename == str(partial):
+        if error.errno and error.filename in (None, str(partial)):  # a full disk's error names no file
             error.filename = str(path)
         raise
     finally:

@@ -1,5 +1,6 @@
 """The command line, from job file to results."""
 
+import errno
 import subprocess
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import gpucg
 from gpucg.cli import main
+from gpucg.files import replacing
 from gpucg.jobs.folder import locked
 from gpucg.jobs.jobfile import JobError, read_job
 from gpucg.tables import delimited
@@ -75,6 +77,35 @@ def test_predict_streams_and_keeps_order_and_ids(folder, monkeypatch):
         file.write("2024-01-01;x;red;oops\n")
     assert main([*command, str(folder / "p.csv")]) == main([*command, str(folder / "new.csv")]) == 1
     assert len(pd.read_csv(folder / "p.csv")) == 900
+
+
+def test_predict_refuses_a_lost_column_and_other_peoples_files(folder, capsys):
+    main(["run", write_job(folder)])
+    frame, output = sample_frame(), folder / "p.csv"
+
+    def predict(rows, *options):
+        rows.to_csv(folder / "new.csv", index=False)
+        capsys.readouterr()
+        code = main(["predict", str(folder / "out/model.npz"), str(folder / "new.csv"), "-o", str(output), *options])
+        return code, capsys.readouterr().err
+
+    assert "column 'size' is empty in all 120 rows" in predict(frame.assign(size=None))[1]
+    assert not output.exists()
+    assert "column 'day': 2 of 120 cells are empty" in predict(frame.assign(day=frame.day.mask(frame.index < 2)))[1]
+    assert predict(frame, "--intervals")[0] == predict(frame)[0] == 0
+    expected = output.read_text()
+    assert "pass --date-format=%d/%m/%Y" in predict(frame.assign(day="01/02/2024"))[1]
+    assert predict(frame.assign(day=pd.to_datetime(frame.day).dt.strftime("%m/%d/%y")))[0] == 0
+    assert output.read_text() == expected
+    output.write_text("name,notes\n")
+    assert "--overwrite" in predict(frame)[1]
+    assert output.read_text() == "name,notes\n"
+    assert predict(frame, "--overwrite")[0] == 0
+
+
+def test_a_failed_write_names_its_path(tmp_path):
+    with pytest.raises(OSError, match=r"full\.csv"), replacing(tmp_path / "full.csv"):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def test_predict_takes_a_model_saved_from_python(folder, random):

@@ -1,18 +1,23 @@
 """Load a job's files once: split the rows, learn the encoding from the training rows, and make the arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 from sklearn.model_selection import GroupShuffleSplit
+from sklearn.preprocessing import LabelBinarizer
 
 from gpucg.jobs.schema import DataSection, Job
 from gpucg.tables import cells
-from gpucg.tables.encoding import Column, Encoding, learn_columns
+from gpucg.tables.columns import Column
+from gpucg.tables.encoding import Audit, Encoding
+from gpucg.tables.kinds import kind_of
+from gpucg.tables.learning import encode_training
+from gpucg.tables.numerals import TRUE_OR_FALSE, numbers
 from gpucg.tables.reading import array_batches, read_arrays, read_table
-from gpucg.tables.table import DataError, Table
+from gpucg.tables.table import DataError, Remedy, Table
 from gpucg_kernels.arrays import Array
 
 MAPPED_BYTES = 2**26
@@ -45,7 +50,7 @@ def load_dataset(job: Job) -> Dataset:
     if isinstance(job.data.test, Path):
         dataset.test = loader.read(job.data.test, [column.name for column in dataset.encoding.columns])
     if dataset.test is not None:
-        dataset.X_test = dataset.encoding.features(dataset.test, loader.note)
+        dataset.X_test = loader.features(dataset.encoding, dataset.test)
         try:
             names = [dataset.test.find(name) for name in dataset.encoding.targets]
         except DataError:
@@ -58,7 +63,7 @@ def load_dataset(job: Job) -> Dataset:
                 )
     if isinstance(job.data.unlabeled, Path):
         table = loader.read(job.data.unlabeled, [column.name for column in dataset.encoding.columns])
-        dataset.unlabelled = dataset.encoding.features(table, loader.note)
+        dataset.unlabelled = loader.features(dataset.encoding, table)
     dataset.notes = list(loader.notes)
     return dataset
 
@@ -74,12 +79,21 @@ class _Loader:
     def read(self, path: Path, wanted: list[str]) -> Table:
         return read_table(path, self.notation, wanted, self.note)
 
+    def features(self, encoding: Encoding, table: Table) -> Array:
+        readings = encoding.read(table)
+        audit = Audit(encoding, table.source).add(readings)
+        audit.refuse_blank_columns()
+        self.notes |= dict.fromkeys(audit.notes())
+        return encoding.features(readings)
+
     def tabled(self) -> Dataset:
         data = self.data
         if data.target_file:
             table = Table.joined(list(array_batches(str(data.train), self._arrays())))
         else:
             table = self.read(data.train, list(map(str, data.target)))
+        kinds = {**table.kinds, **{table.find(name): kind for name, kind in data.types.items()}}
+        table = replace(table, notation=self.notation, kinds=kinds)
         targets, features = self._roles(table)
         y, labelled = self.targets(table, targets)
         if not labelled.any():
@@ -93,18 +107,18 @@ class _Loader:
         groups = None if data.group is None else self._groups(table, table.find(data.group))
         train, test = self._split(np.flatnonzero(labelled), groups)
         rows = table.take(train)
-        kinds = {table.find(name): kind for name, kind in data.types.items()}
-        columns = learn_columns(rows, features, kinds, self.notation, self.note)
-        identifier = None if data.id is None else table.find(data.id)
-        encoding = Encoding(columns=columns, notation=self.notation, targets=targets, id=identifier)
-        dataset = Dataset(
-            encoding, encoding.features(rows), y[train], rows.place, without_target=int((~labelled).sum())
-        )
-        dataset.groups = None if groups is None else groups[train]
-        dataset.weight = None if data.weight is None else self._weights(rows, table.find(data.weight))
+        y, groups = y[train], None if groups is None else groups[train]
+        weight = None if data.weight is None else self._weights(rows, table.find(data.weight))
+        regressed = LabelBinarizer(neg_label=-1).fit_transform(y) if self.classify else y.reshape(len(y), -1)
+        encoding, X = encode_training(rows.select(features), regressed, weight, groups)
+        assert encoding is not None
+        for name, reason in encoding.unused.items():
+            self.note(f"{table.source}, column {name!r} {reason}, so it is not a feature")
+        encoding = encoding.model_copy(update={"targets": targets, "id": self._identifier(table)})
+        dataset = Dataset(encoding, X, y, rows.place, weight, groups, without_target=int((~labelled).sum()))
         dataset.test = table.take(test) if len(test) else None
         if data.unlabeled is True and not labelled.all():
-            dataset.unlabelled = encoding.features(table.take(np.flatnonzero(~labelled)), self.note)
+            dataset.unlabelled = self.features(encoding, table.take(np.flatnonzero(~labelled)))
         return dataset
 
     def mapped(self) -> Dataset | None:
@@ -122,32 +136,48 @@ class _Loader:
         if "X" not in arrays or not all((np.diff(positions) == 1).all() for positions in (own, wanted)):
             return None
         y = arrays["y"] if data.target_file else arrays["X"][:, wanted[0] : wanted[-1] + 1]
-        encoding = Encoding(columns=[Column(name=name) for name in features], targets=targets)
+        encoding = Encoding(
+            columns=[Column(name=name) for name in features], targets=targets, id=self._identifier(head)
+        )
         X = arrays["X"][:, own[0] : own[-1] + 1]
         return Dataset(encoding, X, y[:, 0] if y.shape[1:] == (1,) else y, lambda row: f"row {row + 1}")
 
     def targets(self, table: Table, names: list[str], as_text: bool | None = None) -> tuple[Array, Array]:
         """The values, and which rows have them all."""
         if self.classify and as_text is None:
-            declared = {table.find(name): kind for name, kind in self.data.types.items()}
-            as_text = (declared.get(names[0]) or cells.kind_of(table, names[0], self.notation)) != "number"
+            as_text = self._holds_labels(table, names[0])
         if as_text:
-            labels = cells.text(table, names[0], self.notation)
+            labels = cells.labels(table, names[0], must_know=True)
             y, present = labels.to_numpy(zero_copy_only=False), labels.is_valid().to_numpy(zero_copy_only=False)
         else:
-            setting = f"data.types: {{{names[0]!r}: text}}" if self.classify else "task: classification"
-            remedy = f" If these are labels, set {setting}."
-            y = np.column_stack([cells.numbers(table, name, self.notation, remedy) for name in names])
+            remedy = Remedy("If these are labels", "types", {names[0]: "text"})
+            try:
+                y = np.column_stack([numbers(table, name).values for name in names])
+            except DataError as error:
+                if self.classify:
+                    raise DataError(error.problem, *error.remedies, remedy) from None
+                labelled = kind_of(table, names[0]) == "text"
+                raise (
+                    DataError(f"{error.problem} For labels, set task: classification.") if labelled else error
+                ) from None
             y, present = y[:, 0] if len(names) == 1 else y, ~np.isnan(y).any(axis=1)
             if self.classify:
                 if (y[present] % 1).any():
-                    raise table.error(names[0], (present & (y % 1 != 0)).argmax(), f"is not a whole number.{remedy}")
+                    raise table.error(names[0], (present & (y % 1 != 0)).argmax(), "is not a whole number.", remedy)
                 y = np.nan_to_num(y).astype(int)
         if self.classify and (classes := len(set(y[present]))) > MOST_CLASSES:
             raise DataError(
                 f"{table.source}, column {names[0]!r} has {classes:,} classes, but at most {MOST_CLASSES:,} are allowed"
             )
         return y, present
+
+    def _holds_labels(self, table: Table, name: str) -> bool:
+        """True and false stay words, as the file has them."""
+        is_words = cells.is_text(table.column(name)) and cells.matches(cells.trimmed(table, name), TRUE_OR_FALSE).any()
+        return bool(is_words) or kind_of(table, name) != "number"
+
+    def _identifier(self, table: Table) -> str | None:
+        return None if self.data.id is None else table.find(self.data.id)
 
     def _arrays(self) -> dict[str, Array]:
         file = self.data.target_file
@@ -198,7 +228,7 @@ class _Loader:
         return np.sort(order[count:]), np.sort(order[:count])
 
     def _groups(self, table: Table, name: str) -> Array:
-        values = cells.text(table, name, self.notation)
+        values = cells.text(table, name, kept=["NA", *cells.NAMES, *self.notation.not_missing])
         if values.null_count:
             raise table.error(
                 name, values.is_null().to_numpy(zero_copy_only=False).argmax(), "is empty, but every row needs a group."
@@ -206,7 +236,7 @@ class _Loader:
         return pc.dictionary_encode(values).indices.to_numpy()
 
     def _weights(self, table: Table, name: str) -> Array:
-        weight = cells.numbers(table, name, self.notation)
+        weight = numbers(table, name).values
         if not (weight >= 0).all():
             raise table.error(name, (weight >= 0).argmin(), "is not a weight. Weights must be numbers of at least 0.")
         return weight

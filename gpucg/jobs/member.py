@@ -89,12 +89,15 @@ def _write_predictions(
         actual = actual.astype(object)
         actual[~dataset.scored] = None
     try:
-        coverage and estimator.model_.half_width(coverage)
+        coverage and estimator.predict_interval(dataset.X[:1], coverage)
     except ValueError as error:  # too few rows for intervals must not cost the fit
         coverage = None
         warn(f"predictions.csv has no intervals: {error}")
     with replacing(path) as file:
-        write_csv(file, prediction_columns(estimator, dataset.test, dataset.encoding, predicted, coverage, actual))
+        write_csv(
+            file,
+            prediction_columns(estimator, dataset.test, dataset.encoding, dataset.X_test, predicted, coverage, actual),
+        )
 
 
 @contextmanager

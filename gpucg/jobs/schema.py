@@ -21,8 +21,8 @@ from pydantic import (
 
 from gpucg.estimators.parameters import FIELDS, Parameters, check_parameters, check_value
 from gpucg.krylov.discrepancy import Discrepancy
-from gpucg.tables.cells import Kind
-from gpucg.tables.table import Notation, nearest
+from gpucg.tables.parquet import parts_of
+from gpucg.tables.table import Kind, Notation, nearest
 
 MOST_MEMBERS = 1000
 PARAMETERS = [name for name in FIELDS if name != "comm"]
@@ -82,7 +82,9 @@ def _parameter(name: str, value: Any) -> Any:
 
 
 Name = Annotated[str | int, BeforeValidator(_name)]
-Names = Annotated[list[Name], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Names = Annotated[list[Name], OneOrMore]
+Words = Annotated[list[str], OneOrMore]
 RelativePath = Annotated[Path, BeforeValidator(_path)]
 
 
@@ -100,11 +102,12 @@ class DataSection(Section, Notation):
         False
     )
     types: dict[Name, Kind] = {}
-    missing: Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = []
+    missing: Words = []
+    not_missing: Words = []
 
     @model_validator(mode="after")
     def _marks_differ(self) -> "DataSection":
-        if self.decimal == self.thousands:
+        if self.decimal and self.decimal == self.thousands:
             raise ValueError(f"decimal and thousands are both {self.decimal!r}")
         return self
 
@@ -120,7 +123,8 @@ class DataSection(Section, Notation):
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.train, self.target_file, self.test, self.unlabeled) if isinstance(path, Path)]
+        paths = (self.train, self.target_file, self.test, self.unlabeled)
+        return [part for path in paths if isinstance(path, Path) for part in parts_of(path)]
 
 
 _checked: dict[str, Any] = {name: Annotated[Any, AfterValidator(partial(_parameter, name))] for name in PARAMETERS}

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 
 from gpucg.estimators.parameters import FIELDS, allowed
+from gpucg.files import write_text
 from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.schema import PARAMETERS
-from gpucg.tables import cells
+from gpucg.tables.kinds import kind_of
 from gpucg.tables.reading import read_batches
 from gpucg.tables.table import Notation
 
@@ -17,8 +18,8 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
         raise JobError(f"{path} exists already. Remove it, or name another file with -o.")
     table = next(read_batches(data, notation, targets, lambda _: None))
     targets = [table.find(name) for name in targets]
-    kinds = {name: cells.kind_of(table, name, notation) for name in table.names[:100]}
-    classify = len(targets) == 1 and cells.kind_of(table, targets[0], notation) == "text"
+    kinds = {name: kind_of(table, name) for name in table.names[:100]}
+    classify = len(targets) == 1 and kind_of(table, targets[0]) == "text"
     settings = []
     for name in (name for name in PARAMETERS if name != "verbose"):
         settings.append(f"  # {FIELDS[name].metadata['meaning']}. It takes {allowed(name).replace('None', 'null')}.")
@@ -43,8 +44,7 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
         "#   kernel: [gaussian, matern32]",
         f"output: {_yaml(f'runs/{path.stem}')}",
     ]
-    with open(path, "x", encoding="utf-8") as file:
-        file.write("\n".join(lines) + "\n")
+    write_text(path, "\n".join(lines) + "\n")
 
 
 def _yaml(value: object) -> str:

@@ -5,7 +5,7 @@ import io
 import lzma
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -16,11 +16,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import webencodings
 
-from gpucg.tables.table import DataError, Notation, Table, plain
+from gpucg.tables.table import DataError, Notation, Note, Remedy, Table, plain
 
 HEAD_BYTES = 2**20
 BATCH_BYTES = 2**23
 HEAD_ROWS = 200
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
 class Layout(NamedTuple):
@@ -32,12 +33,13 @@ class Layout(NamedTuple):
 
 
 def read_delimited(
-    path: Path, notation: Notation, wanted: Sequence[str], note: Callable[[str], None]
+    path: Path, notation: Notation, wanted: Sequence[str], note: Note, content: bytes | None = None
 ) -> Iterator[Table]:
-    with _open(path) as file:
+    """`content` stands in for the file's own."""
+    with _open(path, content) as file:
         head = file.read(HEAD_BYTES)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
+        raise DataError(f"{path} is a workbook or an archive, not text. Give it its own extension, such as .xlsx.")
     text, encoding = webencodings.decode(head, webencodings.lookup(notation.encoding) or _unknown(notation.encoding))
     if "\ufffd" in text[:-1] or "\0" in text:
         raise _not_text(path, notation)
@@ -49,7 +51,7 @@ def read_delimited(
     if layout.header_line > 1:
         note(f"{path}: the header is on line {layout.header_line}, and what is above it is ignored")
     if notation.skip_rows:
-        note(f"{path}: data.skip_rows leaves out the first {notation.skip_rows} of the rows below the header")
+        note(f"{path}: the first {notation.skip_rows} of the rows below the header are left out, as asked")
     skipped: list[int] = []
     malformed: list[Any] = []
 
@@ -77,7 +79,7 @@ def read_delimited(
     }
     read = rows = 0
     try:
-        with _open(path) as file:
+        with _open(path, content) as file:
             for batch in pyarrow.csv.open_csv(file, **options):
                 lines = above + 1 + read + np.arange(len(batch))
                 lines += np.searchsorted(np.array(skipped) - np.arange(len(skipped)), lines, side="right")
@@ -94,7 +96,7 @@ def read_delimited(
         raise _not_text(path, notation) if isinstance(error, UnicodeError) or "UTF8" in str(error) else error from error
 
 
-def _named(path: Path, batch: Any, layout: Layout, lines: Any, rows_before: int, note: Callable[[str], None]) -> Table:
+def _named(path: Path, batch: Any, layout: Layout, lines: Any, rows_before: int, note: Note) -> Table:
     """Name the columns, and leave out rows and unnamed columns that hold nothing."""
     columns = [pc.utf8_trim_whitespace(column) for column in batch.columns]
     filled = np.array([pc.binary_length(column).to_numpy() > 0 for column in columns])
@@ -112,7 +114,7 @@ def _named(path: Path, batch: Any, layout: Layout, lines: Any, rows_before: int,
     cells, kept = pa.table([columns[i] for i in named], names=[layout.header[i] for i in named]), filled.any(axis=0)
     if not kept.all():
         cells, lines = cells.filter(kept), lines[kept]
-    return Table(str(path), cells, rows_before + 1 + np.arange(len(lines)), lines)
+    return Table(str(path), cells, rows_before + 1 + np.arange(len(lines)), lines, delimiter=layout.delimiter)
 
 
 def _refuse_swallowed_rows(path: Path, column: Any, layout: Layout, lines: Any) -> None:
@@ -150,21 +152,23 @@ def _find_layout(text: str, notation: Notation, wanted: Sequence[str]) -> Layout
     return best
 
 
-def _open(path: Path) -> Any:
-    if path.suffix.lower() == ".zip":
+def _open(path: Path, content: bytes | None) -> Any:
+    suffix = path.suffix.lower()
+    if content is not None:
+        return pa.BufferReader(content)
+    if suffix == ".zip":
         archive = zipfile.ZipFile(path)
         members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
         if len(members) != 1:
             raise DataError(f"{path} must hold exactly one file, but holds {len(members)}")
         return archive.open(members[0])
-    return lzma.open(path) if path.suffix.lower() == ".xz" else pa.input_stream(path)
+    return lzma.open(path) if suffix == ".xz" else pa.input_stream(path, COMPRESSIONS.get(suffix))
 
 
 def _not_text(path: Path, notation: Notation) -> DataError:
-    return DataError(
-        f"{path} is not {notation.encoding} text. Set data.encoding, for example to windows-1252, or save it as UTF-8."
-    )
+    remedy = Remedy("If it is in another encoding, for example", "encoding", "windows-1252")
+    return DataError(f"{path} is not {notation.encoding} text.", remedy)
 
 
 def _unknown(encoding: str) -> NoReturn:
-    raise DataError(f"data.encoding: {encoding!r} is unknown. Try utf-8, utf-16 or windows-1252.")
+    raise DataError(f"The encoding {encoding!r} is unknown. Try utf-8, utf-16 or windows-1252.")

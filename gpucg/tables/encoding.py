@@ -1,150 +1,165 @@
-"""Turn columns into features, with nothing but what the training rows showed. A job stores this in its model."""
+"""Turn a table's columns into features, with nothing but what the training rows showed. A model stores this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from gpucg.tables import cells
-from gpucg.tables.cells import Kind
-from gpucg.tables.table import DataError, Notation, Table
-from gpucg_kernels.arrays import Array
+from gpucg.tables.columns import UNSEEN, Column
+from gpucg.tables.frames import SOURCE, Frame, frame_of, is_table, table_of
+from gpucg.tables.table import DataError, Header, Notation, Table
+from gpucg_kernels.arrays import Array, namespace, on_device
 from gpucg_kernels.threads import in_order
 
-MOST_CATEGORIES = 64
-CYCLES = (365.2425, 7.0, 1.0)
-"""A date also gives its place in the year, the week and the day, where the training rows span two of them."""
-
-
-class Column(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    name: str
-    kind: Kind = "number"
-    fill: FiniteFloat | None = None
-    """Stands in for an empty cell. With None, one is an error."""
-    marks_gaps: bool = False
-    categories: list[str] = []
-    date_format: str = "ISO8601"
-    cycles: list[FiniteFloat] = []
-
-    @property
-    def width(self) -> int:
-        return self.marks_gaps + (len(self.categories) if self.kind == "text" else 1 + 2 * len(self.cycles))
-
-    def __str__(self) -> str:
-        kind = f"text, {len(self.categories)} categories" if self.kind == "text" else self.kind
-        return f"{self.name}: {kind}{', has empty cells' * self.marks_gaps}"
-
-    def write(self, table: Table, notation: Notation, out: Array) -> str | None:
-        """Fill this column's features. Returns a remark for the user, if there is one."""
-        remark = None
-        if self.kind == "text":
-            values = cells.text(table, self.name, notation)
-            codes, gaps = self._codes(values), values.is_null().to_numpy(zero_copy_only=False)
-            out[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
-            if ((codes < 0) & ~gaps).any():
-                remark = f"{table.source}, column {self.name!r}: values outside its categories count as 'other'"
-        else:
-            values = _values(table, self.name, self.kind, notation, self.date_format)
-            gaps = np.isnan(values)
-            if self.fill is None and gaps.any():
-                raise table.error(self.name, gaps.argmax(), "is empty, and this model has no value to fill it with.")
-            out[:, 0] = values = np.where(gaps, self.fill or 0.0, values)
-            for index, cycle in enumerate(self.cycles):
-                angle = 2 * np.pi * (values % cycle) / cycle
-                out[:, 1 + 2 * index], out[:, 2 + 2 * index] = np.cos(angle).round(9), np.sin(angle).round(9)
-        if self.marks_gaps:
-            out[:, -1] = gaps
-        return remark
-
-    def _codes(self, values: Any) -> Array:
-        """Each value's category, in another letter case if need be, or −1."""
-        known = pa.array(self.categories, pa.string())
-        codes = pc.index_in(values, known)
-        if codes.null_count > values.null_count:
-            codes = pc.coalesce(codes, pc.index_in(pc.utf8_lower(values), pc.utf8_lower(known)))
-        return codes.fill_null(-1).to_numpy()
+FEW_ROWS = 16
+"""Up to this many rows are read quicker cell by cell."""
+THREADED_ROWS = 2000
+FEW_BLANK_ROWS = 5
+BLANK_BY_CHANCE = 1e-9
+"""A column is lost if it is empty in more than a few rows, and its training cells make that less likely than this."""
 
 
 class Encoding(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     columns: list[Column]
+    inputs: list[str] = []
+    """Every column of the training table, in order."""
+    named: bool = True
+    """False if the model was fitted on a matrix, so that any table's columns are taken in order."""
+    unused: dict[str, str] = {}
+    """Why an input gives no feature."""
     notation: Notation = Notation()
     targets: list[str] = []
     id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, fields: Any) -> Any:
+        """It stored a decimal point whether or not one had been asked for."""
+        notation = fields.get("notation")
+        if "inputs" not in fields and isinstance(notation, dict) and notation.get("decimal") == ".":
+            return fields | {"notation": notation | {"decimal": None}}
+        return fields
+
+    @property
+    def input_names(self) -> list[str]:
+        return self.inputs or [column.name for column in self.columns]
+
     @property
     def spans(self) -> list[slice]:
         """Each column's features."""
-        ends = np.cumsum([column.width for column in self.columns]).tolist()
-        return [slice(end - column.width, end) for column, end in zip(self.columns, ends, strict=True)]
+        edges = list(accumulate((column.width for column in self.columns), initial=0))
+        return list(map(slice, edges, edges[1:]))
 
-    def features(self, table: Table, note: Callable[[str], None] = lambda _: None) -> Array:
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.columns)
+
+    def transform(self, X: Any) -> Array:
+        """The features of a table, a dict, a list of records, or a matrix that has the inputs in order."""
+        if isinstance(X, Table):
+            return self.features(self.read(X))
+        if not is_table(X):
+            X = X if on_device(X) or isinstance(X, np.ndarray) else np.array(X, object)
+            self._require_inputs(X.shape)
+            if X.dtype.kind in "fiub" and all(column.kind == "number" for column in self.columns):
+                return self._transform_numbers(X)
+            if on_device(X):
+                raise DataError(f"{SOURCE} is on a device, but the model has columns of text or dates. Pass a table.")
+        frame = frame_of(X)
+        readings = self._read_frame(frame, by_name=self.named and is_table(X))
+        if len(frame) > FEW_BLANK_ROWS:
+            Audit(self, SOURCE).add(readings).refuse_blank_columns()
+        return self.features(readings)
+
+    def read(self, table: Table) -> list[Array]:
+        return list(in_order(lambda column: column.read(table), self.columns, len(table) > THREADED_ROWS))
+
+    def features(self, readings: Sequence[Array]) -> Array:
         spans = self.spans
-        out = np.zeros((len(table), spans[-1].stop), order="F")
-
-        def write(index: int) -> str | None:
-            return self.columns[index].write(table, self.notation, out[:, spans[index]])
-
-        for remark in filter(None, in_order(write, range(len(spans)), len(table) > 2000)):
-            note(remark)
+        out = namespace(readings[0]).empty((len(readings[0]), spans[-1].stop), order="F")
+        for column, values, span in zip(self.columns, readings, spans, strict=True):
+            column.write(values, out[:, span])
         return out
 
-    def transform(self, frame: Any) -> Array:
-        """The features of a pandas DataFrame that has the original columns."""
-        table = pa.Table.from_pandas(frame, preserve_index=False)
-        return self.features(Table("The DataFrame", table, 1 + np.arange(len(frame))))
-
-
-def learn_columns(
-    table: Table, names: Sequence[str], kinds: Mapping[str, Kind], notation: Notation, note: Callable[[str], None]
-) -> list[Column]:
-    columns = [_learn(table, name, kinds.get(name), notation, note) for name in names]
-    if not any(columns):
-        raise DataError(f"{table.source} has no column left to use as a feature")
-    return [column for column in columns if column]
-
-
-def _learn(
-    table: Table, name: str, declared: Kind | None, notation: Notation, note: Callable[[str], None]
-) -> Column | None:
-    kind, where = declared or cells.kind_of(table, name, notation), f"{table.source}, column {name!r}"
-    if kind == "text":
-        values = cells.text(table, name, notation)
-        counts = sorted((-pair["counts"], pair["values"]) for pair in pc.value_counts(values.drop_null()).to_pylist())
-        if not declared and len(counts) > max(20, (len(values) - values.null_count) / 2):
-            note(
-                f"{where} looks like an ID ({len(counts):,} distinct values), so it is not a feature. "
-                "Name it in data.id or data.drop."
+    def _require_inputs(self, shape: tuple[int, ...]) -> None:
+        expected = len(self.input_names)
+        if len(shape) != 2:
+            raise DataError(f"{SOURCE} must be a table or a matrix, not of shape {shape}. Reshape your data.")
+        if shape[1] != expected:
+            raise DataError(
+                f"{SOURCE} has {shape[1]} features, but the model is expecting {expected} features as input"
             )
-            return None
-        if len(counts) > MOST_CATEGORIES:
-            note(f"{where} has {len(counts):,} distinct values. Only the {MOST_CATEGORIES} commonest are told apart.")
-        categories = sorted(value for _, value in counts[:MOST_CATEGORIES])
-        return Column(name=name, kind=kind, categories=categories, marks_gaps=values.null_count > 0)
-    form = cells.date_format(table, name, notation) if kind == "date" else "ISO8601"
-    values = _values(table, name, kind, notation, form)
-    known = values[~np.isnan(values)]
-    if not known.size:
-        note(f"{where} is empty, so it is not a feature")
-        return None
-    cycles = [c for c in CYCLES if kind == "date" and np.ptp(known) >= 2 * c and np.ptp(known % c) > 1e-6]
-    return Column(
-        name=name,
-        kind=kind,
-        fill=np.median(known),
-        marks_gaps=len(known) < len(values),
-        date_format=form,
-        cycles=cycles,
-    )
+
+    def _positions(self, names: Sequence[str]) -> list[int]:
+        header = Header(SOURCE, names)
+        return [header.position(column.name) for column in self.columns]
+
+    def _transform_numbers(self, X: Array) -> Array:
+        if X.shape[1] == len(self.columns) == self.width and not has_gaps(X):
+            return X
+        readings = [X[:, position].astype(float) for position in self._positions(self.input_names)]
+        return self.features(readings)
+
+    def _read_frame(self, frame: Frame, by_name: bool) -> list[Array]:
+        if not by_name:
+            self._require_inputs((len(frame), len(frame.names)))
+        positions = self._positions(frame.names if by_name else self.input_names)
+        plain: list[Array | None] = [None] * len(positions)
+        if 0 < len(frame) <= FEW_ROWS and not self.notation.missing:
+            plain = list(map(Column.read_plain, self.columns, frame.values(positions)))
+        if all(readings is not None for readings in plain):
+            return plain
+        rest = {
+            column.name: position
+            for column, position, readings in zip(self.columns, positions, plain, strict=True)
+            if readings is None
+        }
+        table = table_of(frame, rest, self.notation)
+        if len(rest) == len(positions):
+            return self.read(table)
+        return [column.read(table) if own is None else own for column, own in zip(self.columns, plain, strict=True)]
 
 
-def _values(table: Table, name: str, kind: Kind, notation: Notation, form: str) -> Array:
-    if kind == "date":
-        return cells.days(table, name, notation, form)
-    return cells.numbers(table, name, notation, f" If the column holds categories, set data.types: {{{name!r}: text}}.")
+def has_gaps(X: Array) -> bool:
+    """Without a temporary as large as X."""
+    return bool(X.dtype.kind == "f" and X.size and namespace(X).isnan(X.min()))
+
+
+class Audit:
+    """Counts the cells of new rows that the training rows did not prepare a model for."""
+
+    def __init__(self, encoding: Encoding, source: str) -> None:
+        self.columns, self.source, self.rows = encoding.columns, source, 0
+        self.gaps, self.unseen = [0] * len(self.columns), [0] * len(self.columns)
+
+    def add(self, readings: Sequence[Array]) -> "Audit":
+        self.rows += len(readings[0])
+        for index, (column, values) in enumerate(zip(self.columns, readings, strict=True)):
+            self.gaps[index] += int(column.gaps(values).sum())
+            self.unseen[index] += int((values == UNSEEN).sum()) if column.kind == "text" else 0
+        return self
+
+    def refuse_blank_columns(self) -> None:
+        """A column that an export has lost would be filled, and spoil every prediction."""
+        for column, gaps in zip(self.columns, self.gaps, strict=True):
+            share = 0.5 * column.marks_gaps if column.gap_share is None else column.gap_share
+            if gaps == self.rows > FEW_BLANK_ROWS and share**self.rows < BLANK_BY_CHANCE:
+                raise DataError(
+                    f"{self.source}, column {column.name!r} is empty in all {self.rows:,} rows, but the model was "
+                    "fitted with its values. Restore them, or fit a model without this column."
+                )
+
+    def notes(self) -> list[str]:
+        found = []
+        for column, gaps, unseen in zip(self.columns, self.gaps, self.unseen, strict=True):
+            where = f"{self.source}, column {column.name!r}"
+            if gaps and not column.marks_gaps:
+                filled = "count as 'other'" if column.kind == "text" else "were filled with its median"
+                found.append(f"{where}: {gaps:,} of {self.rows:,} cells are empty and {filled}; training had none")
+            if unseen:
+                found.append(f"{where}: {unseen:,} of {self.rows:,} values are new, and count as 'other'")
+        return found

@@ -3,36 +3,39 @@
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from gpucg.tables.delimited import read_delimited
-from gpucg.tables.table import DataError, Notation, Table
+from gpucg.tables.parquet import PARQUET, parts_of, read_parquet
+from gpucg.tables.table import BATCH_ROWS, DataError, Notation, Note, Table
+from gpucg.tables.workbook import WORKBOOKS, read_workbook
 from gpucg_kernels.arrays import Array
 
-BATCH_ROWS = 2**17
-Note = Callable[[str], None]
+NAMES = "feature_names"
 
 
 def read_batches(path: Path, notation: Notation, wanted: Sequence[str], note: Note) -> Iterator[Table]:
-    """`wanted` names help to find the header of a text file."""
-    suffix, empty = path.suffix.lower(), True
+    """`wanted` names help to find the header of a text file, and the sheet of a workbook."""
+    suffix, first = path.suffix.lower(), None
     with reading(path):
-        if suffix in (".parquet", ".pq"):
-            batches = _read_parquet(path)
+        if suffix in PARQUET or not path.is_file():
+            batches = read_parquet(path)
         elif suffix in (".npy", ".npz"):
-            batches = array_batches(str(path), read_arrays(path))
+            batches = array_batches(str(path), _columns_among(read_arrays(path), path, wanted, note))
         else:
-            batches = read_delimited(path, notation, wanted, note)
+            batches = (read_workbook if suffix in WORKBOOKS else read_delimited)(path, notation, wanted, note)
         for batch in filter(len, batches):
-            empty = False
-            yield batch
-    if empty:
+            batch = replace(batch, notation=notation)
+            # A short last batch must be read as the first was.
+            yield batch if first is None else replace(batch, context=Table.joined([first, batch]))
+            first = first or batch
+    if first is None:
         raise DataError(f"{path} has no rows of data")
 
 
@@ -41,18 +44,42 @@ def read_table(path: Path, notation: Notation, wanted: Sequence[str], note: Note
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """An `.npy` file is mapped, and its array is called X."""
+    """An `.npy` file is mapped, and its array is called X. Arrays of Python objects, which need pickle, are None."""
     with reading(path):
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {name: loaded[name] for name in loaded.dtype.names} if loaded.dtype.names else {"X": loaded}
+        arrays = dict.fromkeys(loaded)
         with loaded:
-            return dict(loaded)
+            for name in arrays:
+                try:
+                    arrays[name] = loaded[name]
+                except ValueError as error:
+                    if "allow_pickle" not in str(error):
+                        raise
+        return arrays
+
+
+def _columns_among(arrays: Mapping[str, Array], path: Path, wanted: Sequence[str], note: Note) -> dict[str, Array]:
+    """The arrays that have as many rows as the largest. If NAMES fits its columns, they get those names."""
+    readable = {name: array for name, array in arrays.items() if array is not None and array.ndim}
+    if not readable:
+        raise DataError(f"{path} holds no array of numbers or text")
+    largest = max(readable, key=lambda name: readable[name].size)
+    rows, names = len(readable[largest]), readable.pop(NAMES, np.empty(0)).astype(str).tolist()
+    columns = {name: array for name, array in readable.items() if len(array) == rows}
+    is_named = readable[largest].shape[1:] == (len(set(names) - set(columns)),) == (len(names),)
+    for name in (name for name in arrays if name not in columns and not (name == NAMES and is_named)):
+        fault = "holds Python objects" if arrays[name] is None else f"has shape {arrays[name].shape}, not {rows:,} rows"
+        if name in wanted:
+            raise DataError(f"{path}: the array {name!r} {fault}")
+        note(f"{path}: the array {name!r} {fault}, so it is ignored")
+    return dict(zip(names, columns.pop(largest).T, strict=True)) | columns if is_named else columns
 
 
 def array_batches(source: str, arrays: Mapping[str, Array], step: int = BATCH_ROWS) -> Iterator[Table]:
     """A vector is a column of its own name, and a matrix X gives X_0, X_1, …"""
-    shapes = {name: array.shape for name, array in arrays.items()}
+    shapes = {name: np.shape(array) for name, array in arrays.items()}
     if len({shape[:1] for shape in shapes.values()}) != 1 or any(len(shape) not in (1, 2) for shape in shapes.values()):
         raise DataError(f"{source} must hold vectors and matrices with equally many rows, but has shapes {shapes}")
     for start in range(0, len(next(iter(arrays.values()))), step):
@@ -65,19 +92,10 @@ def array_batches(source: str, arrays: Mapping[str, Array], step: int = BATCH_RO
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    if not path.is_file():
-        raise DataError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    parts_of(path)
     try:
         yield
     except DataError:
         raise
     except (pa.ArrowException, OSError, EOFError, ValueError, zipfile.BadZipFile, lzma.LZMAError, zlib.error) as error:
         raise DataError(f"{path} cannot be read: {error}") from error
-
-
-def _read_parquet(path: Path) -> Iterator[Table]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        start, names = 1, [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        for batch in file.iter_batches(BATCH_ROWS, columns=names):
-            yield Table(str(path), pa.Table.from_batches([batch]), start + np.arange(len(batch)))
-            start += len(batch)

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gpucg.tables.cells import NUMBER, is_text
+from gpucg.tables.cells import is_text
+from gpucg.tables.numerals import NUMBER
 
 
 def defused(values: Any) -> Any:

@@ -1,0 +1,74 @@
+"""Tell what a column holds from what most of it looks like, so that a stray cell is reported and changes nothing."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpucg.tables import cells
+from gpucg.tables.dates import CLOCK
+from gpucg.tables.numerals import CURRENCY, SPACES, TRUE_OR_FALSE, plain_numbers
+from gpucg.tables.table import Kind, Table
+
+NUMBER_LIKE = (
+    rf"^['(<>~=\"]*[-+−]?({CURRENCY})?[{SPACES}]*[-+−(]?[.,]?\d[\d.,'’_\s{SPACES}]*([eE][+-]?\d+)?"
+    rf"[)\"-]?[{SPACES}]?(%|{CURRENCY})?\)?$"
+)
+WITH_UNIT = r"^[-+]?\d[\d.,]*\s?[^\d\s]{1,6}$"
+DATES = (
+    r"\d{4}[-/.](\d\d?|[A-Za-z]{3})[-/.]\d\d?",
+    r"\d{4}-(0[1-9]|1[0-2])",
+    r"\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ](\d\d|\d{4})",
+    r"[A-Za-z]{3,9}[-/ ]\d\d?(, |[-/ ])\d{4}",
+)
+DATE_LIKE = rf"^({'|'.join(DATES)})([T\s,]|$)"
+CODE = r"^([A-Z].*\d|\d+[A-Z]\w*$|\d+[-/]\d+$)"
+"""Such as PC 17599, 85123A or 12-345."""
+FEW_VALUES = 20
+"""Up to this many distinct values are categories, whatever they look like."""
+FEWEST_CODES = 3
+"""Fewer odd cells than this among whole numbers are taken for slips."""
+
+
+def declared_kind(table: Table, name: str) -> Kind | None:
+    """By a job's settings, or by a categorical type."""
+    return table.kinds.get(name) or ("text" if pa.types.is_dictionary(table.type_of(name)) else None)
+
+
+def kind_of(table: Table, name: str) -> Kind:
+    if declared := declared_kind(table, name):
+        return declared
+    stored = table.type_of(name)
+    if pa.types.is_timestamp(stored) or pa.types.is_date(stored):
+        return "date"
+    if pa.types.is_time(stored) or pa.types.is_duration(stored):
+        return "time"
+    values = table.whole.column(name)
+    if not cells.is_text(values):
+        return "number"
+    values = values.cast(pa.string())
+    if (
+        plain_numbers(values) is not None
+        and not cells.matches(values.filter(pc.starts_with(values, "0")), r"^0\d").any()
+    ):
+        return "number"
+    return _kind_of_text(table.whole, name)
+
+
+def _kind_of_text(table: Table, name: str) -> Kind:
+    counts = pc.value_counts(cells.measures(table, name).drop_null())
+    distinct, weights = counts.field("values"), counts.field("counts").to_numpy()
+
+    def mostly(pattern: str) -> bool:
+        matching = cells.matches(distinct, pattern)
+        return bool(2 * matching.sum() >= len(matching) or 2 * weights[matching].sum() >= weights.sum())
+
+    if cells.matches(distinct, TRUE_OR_FALSE).all():
+        return "number"
+    if mostly(DATE_LIKE):
+        return "date"
+    if mostly(f"^{CLOCK}$"):
+        return "time"
+    if mostly(r"^\d+$") and not cells.matches(distinct, r"^-\d+$|^\d*[.,]\d+$").any():
+        has_leading_zeros = cells.matches(distinct, r"^0\d+$").any()
+        if has_leading_zeros or cells.matches(distinct, CODE).sum() >= FEWEST_CODES:
+            return "text"
+    return "number" if mostly(NUMBER_LIKE) or (len(distinct) > FEW_VALUES and mostly(WITH_UNIT)) else "text"
