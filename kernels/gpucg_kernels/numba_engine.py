@@ -10,17 +10,19 @@ import numpy as np
 from gpucg_kernels.arrays import Array, padded, round_up
 from gpucg_kernels.numba_kernel import compile_strip, register_shape
 from gpucg_kernels.numba_operands import operands
-from gpucg_kernels.numba_tile import FLUSH_ROWS, ROWS, Memory, Spec
+from gpucg_kernels.numba_tile import CACHE_LINE, FLUSH_ROWS, ROWS, Memory, Spec
 from gpucg_kernels.problem import Problem, Progress
-from gpucg_kernels.strips import Strip, add_up, by_tiles, cut
+from gpucg_kernels.strips import Extent, Strip, add_up, by_tiles
 
 CACHE_BYTES = 24 * 1024
 """Most of a first-level cache."""
 STRIP_WORK = 2**29
 """Entries times operations per entry: some milliseconds, so that threads balance and Ctrl-C is prompt."""
+PROFILE_OPERATIONS = 10
+LEAST_STRIP = 2048**2
 SPARSE_COLUMNS = 4096
 """A sparse row meets this many points at once: enough to repay the search for them, with its sums still in cache."""
-BLAS_COLUMNS = 48
+BLAS_COLUMNS = 64
 """From this many columns on, their sums outgrow the first-level cache, and it is faster to hand tiles of K to BLAS."""
 BLAS_SIDE = 512
 GAP_OUTPUTS = 128
@@ -30,8 +32,8 @@ GAP_OUTPUTS = 128
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Zeros that begin on a cache line, since a vector that straddles two costs double."""
     size = math.prod(shape)
-    raw = np.zeros(size + 64 // dtype.itemsize, dtype)
-    start = -raw.ctypes.data % 64 // dtype.itemsize
+    raw = np.zeros(size + CACHE_LINE // dtype.itemsize, dtype)
+    start = -raw.ctypes.data % CACHE_LINE // dtype.itemsize
     return raw[start : start + size].reshape(shape)
 
 
@@ -55,14 +57,14 @@ class NumbaEngine:
         self.count, self.dtype, self.weights = len(x), dtype, weights.astype(dtype)
         self.rows = padded(x, (round_up(len(x), ROWS), x.shape[1]), dtype) if len(x) % ROWS else x
         self.panels = to_panels(z, self.spec.panel, dtype)
-        self.strips = cut(problem, STRIP_WORK // min(x.shape[1] + 12, 128))
+        self.extent = Extent.of(problem)
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
         if len(v) >= BLAS_COLUMNS:
             run = partial(by_tiles, self._tile, BLAS_SIDE, v.astype(self.dtype))
         else:
             run = partial(self._sums, self.spec, v, to_panels(v.T, self.spec.panel, self.dtype), len(v))
-        return add_up(self.strips, run, np.zeros((len(v), self.count)), progress)
+        return add_up(self._strips(len(v)), run, np.zeros((len(v), self.count)), progress)
 
     def gap_product(self, v: Array) -> Array:
         spec, features = replace(self.spec, output="gap_product"), self.rows.shape[1]
@@ -70,8 +72,12 @@ class NumbaEngine:
         for first in range(0, len(v), step):
             group = v[first : first + step]
             run = partial(self._sums, spec, group, to_panels(group.T, spec.panel, self.dtype), len(group) * features)
-            add_up(self.strips, run, out[first : first + step].reshape(-1, self.count))
+            add_up(self._strips(len(group)), run, out[first : first + step].reshape(-1, self.count))
         return out
+
+    def _strips(self, columns: int) -> list[Strip]:
+        operations = self.rows.shape[1] + PROFILE_OPERATIONS + 2 * columns
+        return self.extent.cut(max(STRIP_WORK // operations, LEAST_STRIP), columns)
 
     def _sums(self, spec: Spec, v: Array, v_panels: Array, outputs: int, strip: Strip) -> tuple[Array, Array]:
         top, bottom, left, right, mirror = strip
@@ -88,6 +94,7 @@ class NumbaEngine:
             v_rows=v[:, top : bottom if mirror < right else top].astype(dtype, order="C"),
             lane_sums=aligned_zeros((min(FLUSH_ROWS, len(rows)), outputs, spec.lanes), dtype),
             back=aligned_zeros((block, len(v), panel), dtype),
+            distances=aligned_zeros((2, ROWS, panel), dtype),
             entries=aligned_zeros((ROWS, min(block, end - first) * panel * spec.sparse), dtype),
         )
         sums, mirrored = np.zeros((outputs, len(rows))), np.zeros((outputs, (end - first_mirrored) * panel))
@@ -100,6 +107,7 @@ class NumbaEngine:
         panels = self.panels[columns.start // spec.panel : -(-columns.stop // spec.panel)]
         entries = np.empty((len(x), len(panels) * spec.panel), self.dtype)
         no_v, no_sums = np.empty((len(panels), 0, spec.panel), self.dtype), np.empty((0, 0))
-        memory = Memory(x, panels, self.weights, no_v, entries[:0], no_v, no_v, entries)
+        distances = aligned_zeros((2, ROWS, spec.panel), self.dtype)
+        memory = Memory(x, panels, self.weights, no_v, entries[:0], no_v, no_v, distances, entries)
         compile_strip(spec)(memory, self.rare, (rows.start, columns.start), len(panels), no_sums, no_sums)
         return entries[: rows.stop - rows.start, : columns.stop - columns.start]

@@ -15,7 +15,7 @@ from gpucg_kernels import loops, numba_tile, simd
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.compiling import jit
 from gpucg_kernels.loops import sparse_inner_products
-from gpucg_kernels.numba_tile import FLUSH_ROWS, ROWS, Memory, Spec, tile
+from gpucg_kernels.numba_tile import FLUSH_ROWS, ROWS, Memory, Spec, find_distances, finish_tile
 
 FLUSH_COLUMNS = 4096
 """Rows' sums move to float64 after this many terms."""
@@ -47,8 +47,11 @@ def compile_strip(spec: Spec) -> Callable[..., None]:
                     if is_sparse:
                         entries = memory.entries[i : i + ROWS] if keeps_entries else memory.entries
                         sparse_inner_products(entries, rare[0], rare[1], corner[0] + i, corner[1] + left * panel)
-                    for p in range(left, right):
-                        tile(text, memory, i, p, p - left, p >= first_mirrored)
+                    for p in range(left, right + 1):
+                        if p < right:
+                            find_distances(text, memory, i, p, p - left)
+                        if p > left:
+                            finish_tile(text, memory, i, p - 1, p - 1 - left, p > first_mirrored)
                 for p in range(max(left, first_mirrored), right):
                     for c in range(len(sums)):
                         target, source = mirrored[c, (p - first_mirrored) * panel :], back[p - left, c]
@@ -63,8 +66,8 @@ def compile_strip(spec: Spec) -> Callable[..., None]:
                             total = 0.0
                             for lane in range(lanes):
                                 total += lane_sums[i - top, c, lane]
-                                lane_sums[i - top, c, lane] = 0
                             sums[c, i] += total
+                    lane_sums[:] = 0
 
     # A name per spec gives each its own cache files, so processes that compile at once cannot mix them up.
     sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (loops, numba_tile, simd))

@@ -1,7 +1,10 @@
-"""One tile of the fused CPU kernel: distances, profile and sums, which never leave the registers.
+"""One tile of the fused CPU kernel, in two stages: its distances, and then its profile and sums.
 
 Column points come in panels, feature-major, so that a tile is ROWS points against one panel. The numbers of
 features and of product columns are run-time values, so one compiled kernel serves them all.
+
+The distances are found one tile ahead. The profile is a long chain of dependent steps, and the CPU fills its waits
+with the next tile's work.
 """
 
 import json
@@ -10,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -17,6 +21,7 @@ from gpucg_kernels.arrays import Array
 from gpucg_kernels.formulas import Measure
 from gpucg_kernels.simd import Simd, Vector
 
+CACHE_LINE = 64
 ROWS = 4
 FLUSH_ROWS = 256
 """Mirrored sums move to float64 after this many terms."""
@@ -63,6 +68,8 @@ class Memory(NamedTuple):
     """[row, output, lane]"""
     back: Array
     """[slot, column, point]: the mirrored sums."""
+    distances: Array
+    """[2, row, point]: this tile's and the next one's."""
     entries: Array
     """[row, point]. Sparse points' inner products are read from here, and the output `entries` is written here."""
 
@@ -70,10 +77,11 @@ class Memory(NamedTuple):
 class _Tile:
     """Emits the code of one tile. Its values are lists with one vector for each row and part of the panel."""
 
-    def __init__(self, spec: Spec, context: Any, builder: Any, memory_type: Any, arguments: Any) -> None:
+    def __init__(self, literal: Any, context: Any, builder: Any, memory_type: Any, arguments: Any) -> None:
+        spec = Spec(**json.loads(literal.literal_value))
         self.spec, self.context, self.builder = spec, context, builder
         self.simd = Simd(builder, np.dtype(spec.dtype), spec.lanes)
-        memory, top, self.panel, self.slot, self.mirrored = arguments
+        memory, top, self.panel, self.slot = arguments
         self.types = dict(zip(Memory._fields, memory_type, strict=True))
         self.arrays = {
             name: context.make_array(kind)(context, builder, builder.extract_value(memory, index))
@@ -83,12 +91,25 @@ class _Tile:
         self.rows = [builder.add(top, self.index(r)) for r in range(ROWS)]
         self.offsets = range(0, spec.panel, spec.lanes)
 
-    def emit(self) -> None:
-        scope: dict[str, Any] = {name: getattr(self.simd, name) for name in ("real", "sqrt", "exp2", "log2")}
+    def find_distances(self) -> None:
+        _align_stack(self.builder)
+        self.store(self.distances(), self.by_differences() if self.spec.encoding == "difference" else self.by_dot())
+
+    def finish(self, mirrored: Any) -> None:
+        simd = self.simd
+        scope: dict[str, Any] = {name: getattr(simd, name) for name in ("real", "sqrt", "exp2", "log2")}
         exec(self.spec.profile, scope)
-        inputs = [self.by_differences()] if self.spec.encoding == "difference" else self.by_inner_products()
+        inputs = [[simd.load(pointer) for pointer in self.distances()]]
+        if self.spec.measure == "overlap":
+            rate = self.shared_rate() if self.spec.encoding == "bits" else simd.real(1)
+            inputs.append([norms * rate for norms in self.norms()])
         k = [scope["profile"](*arguments) for arguments in zip(*inputs, strict=True)]
-        {"product": self.add_products, "gap_product": self.add_gaps, "entries": self.store}[self.spec.output](k)
+        if self.spec.output == "product":
+            self.add_products(k, mirrored)
+        elif self.spec.output == "gap_product":
+            self.add_gaps(k)
+        else:
+            self.store(self.entries(), k)
 
     def by_differences(self) -> list[Vector]:
         simd, manhattan = self.simd, self.spec.measure == "manhattan"
@@ -101,10 +122,9 @@ class _Tile:
         rate = self.shared_rate() if self.spec.isotropic else simd.real(1)
         return [simd.load(total) * rate for total in sums]
 
-    def by_inner_products(self) -> list[list[Vector]]:
-        """The profile's inputs. The operands begin with [|x|², 1] and [1, |z|²], and the ones need no multiplying."""
-        simd, overlap, bits = self.simd, self.spec.measure == "overlap", self.spec.encoding == "bits"
-        starts = [simd.real(0) if overlap else x + z for x, z in self.pairs(0, 1)]
+    def by_dot(self) -> list[Vector]:
+        simd, bits = self.simd, self.spec.encoding == "bits"
+        starts = [simd.real(0) if self.spec.measure == "overlap" else norms for norms in self.norms()]
         if self.spec.sparse:
             starts = [start + simd.load(entry) for start, entry in zip(starts, self.entries(), strict=True)]
         sums = [simd.variable(simd.real(0) if bits else start) for start in starts]
@@ -114,17 +134,17 @@ class _Tile:
                     simd.count_common_bits(total, x, z)
                 else:
                     simd.add_to(total, x * z)
-        u, rate = [simd.load(total) for total in sums], simd.real(1)
-        if bits:  # whole numbers, which are exact until they are scaled
-            rate = self.shared_rate()
-            u = [(start + simd.real(-2) * simd.counted(count)) * rate for start, count in zip(starts, u, strict=True)]
-        return [u, [(x + z) * rate for x, z in self.pairs(0, 1)]] if overlap else [u]
+        if not bits:
+            return [simd.load(total) for total in sums]
+        cross = [simd.real(-2) * simd.counted(simd.load(total)) for total in sums]
+        # Whole numbers are exact, so they are scaled last.
+        return [(start + term) * self.shared_rate() for start, term in zip(starts, cross, strict=True)]
 
-    def add_products(self, k: list[Vector]) -> None:
+    def add_products(self, k: list[Vector], mirrored: Any) -> None:
         simd = self.simd
         with cgutils.for_range(self.builder, self.size("v", 1)) as column:
             self.add_to_rows(column.index, k, self.v(column.index) * ROWS)
-            with self.builder.if_then(self.mirrored):
+            with self.builder.if_then(mirrored):
                 values = [simd.broadcast(self.at("v_rows", column.index, row)) for row in self.rows]
                 for part, offset in enumerate(self.offsets):
                     terms = (a * b for a, b in zip(k[part :: self.spec.vectors], values, strict=True))
@@ -140,9 +160,9 @@ class _Tile:
                     gaps = [self.simd.sign(gap) for gap in gaps]
                 self.add_to_rows(builder.add(builder.mul(column.index, features), feature.index), weighted, gaps)
 
-    def store(self, k: list[Vector]) -> None:
-        for pointer, entry in zip(self.entries(), k, strict=True):
-            self.simd.store(pointer, entry)
+    def store(self, pointers: list[Any], values: list[Vector]) -> None:
+        for pointer, value in zip(pointers, values, strict=True):
+            self.simd.store(pointer, value)
 
     def add_to_rows(self, output: Any, left: list[Vector], right: list[Vector]) -> None:
         terms, step = [a * b for a, b in zip(left, right, strict=True)], self.spec.vectors
@@ -154,6 +174,15 @@ class _Tile:
         xs = [self.simd.broadcast(self.at("rows", row, row_feature)) for row in self.rows]
         zs = [self.simd.load(self.at("panels", self.panel, column_feature, offset)) for offset in self.offsets]
         return [(x, z) for x in xs for z in zs]
+
+    def norms(self) -> list[Vector]:
+        """The dot form's operands begin with [|x|², 1] and [1, |z|²], and the ones need no multiplying."""
+        return [x + z for x, z in self.pairs(0, 1)]
+
+    def distances(self) -> list[Any]:
+        parity = self.builder.and_(self.slot, self.index(1))
+        first = self.at("distances", parity, 0, 0)  # constant offsets from one pointer spare the registers
+        return [self.builder.gep(first, [self.index(i * self.spec.lanes)]) for i in range(ROWS * self.spec.vectors)]
 
     def v(self, column: Any) -> list[Vector]:
         return [self.simd.load(self.at("v", self.panel, column, offset)) for offset in self.offsets]
@@ -180,11 +209,30 @@ class _Tile:
         return self.builder.extract_value(self.arrays[name].shape, axis)
 
 
+def _align_stack(builder: Any) -> None:
+    """Without an aligned local, LLVM lets spilled vectors straddle cache lines, which costs up to a tenth."""
+    local = cgutils.alloca_once(builder, ir.IntType(8))
+    local.align = CACHE_LINE
+    keep = ir.FunctionType(ir.VoidType(), [local.type])
+    with builder.goto_entry_block():
+        builder.asm(keep, "", "r", [local], side_effect=True)  # empty, but the optimiser must assume that it is read
+
+
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def tile(_: Any, spec: Any, memory: Any, top: Any, panel: Any, slot: Any, mirrored: Any) -> Any:
-    """Run the rows from `top` against `panel`, whose place in `back` and `entries` is `slot`. `spec` is JSON."""
+def find_distances(_: Any, spec: Any, memory: Any, top: Any, panel: Any, slot: Any) -> Any:
+    """Begin the rows from `top` against `panel`, whose place in `back` and `entries` is `slot`. `spec` is JSON."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        _Tile(Spec(**json.loads(spec.literal_value)), context, builder, memory, arguments[1:]).emit()
+        _Tile(spec, context, builder, memory, arguments[1:]).find_distances()
+
+    return numba.void(spec, memory, numba.intp, numba.intp, numba.intp), emit
+
+
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def finish_tile(_: Any, spec: Any, memory: Any, top: Any, panel: Any, slot: Any, mirrored: Any) -> Any:
+    """Take a tile from its distances to its output. If `mirrored`, its transpose is summed into `back` too."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        _Tile(spec, context, builder, memory, arguments[1:-1]).finish(arguments[-1])
 
     return numba.void(spec, memory, numba.intp, numba.intp, numba.intp, numba.boolean), emit

@@ -61,10 +61,6 @@ class Problem:
         return self.x if self.z is None else self.z
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.x.shape[0], self.columns.shape[0]
-
-    @property
     def sparse(self) -> bool:
         return is_sparse(self.x) or is_sparse(self.z)
 

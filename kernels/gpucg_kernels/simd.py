@@ -1,7 +1,7 @@
 """SIMD registers as Python values, for use inside a Numba intrinsic.
 
 LLVM's own vectoriser cannot keep a tile of distances in registers through the profile and both sums, so the Numba
-engine spells its vectors out. The operations are LLVM's portable ones, and compile for any CPU.
+engine spells its vectors out. The operations compile for any CPU: all but `_scaled` are LLVM's portable ones.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 FUSED = ("contract", "nsz")
+AVX512_BITS = 512
 
 
 @dataclass(frozen=True)
@@ -96,22 +97,24 @@ class Simd:
 
     def sqrt(self, x: Vector) -> Vector:
         # The dot form can round a zero distance below zero.
-        negative = self.builder.fcmp_ordered("<", x.value, self.real(0).value)
-        return Vector(self, self.call("sqrt", self.builder.select(negative, self.real(0).value, x.value)))
+        return Vector(self, self.call("sqrt", self._bounded(x, "<", 0).value))
 
     def exp2(self, x: Vector) -> Vector:
         """2^whole · 2^rest with |rest| ≤ 1/2. Tiny results become 0, as subnormal numbers are very slow."""
-        builder, mantissa = self.builder, self.info.nmant
-        magic = self.real(1.5 * 2.0**mantissa)  # adding it leaves x, rounded, in the low bits
-        shifted = x + magic
-        rest = x - (shifted - magic)
-        nodes = np.polynomial.chebyshev.chebpts1(64) / 2
-        powers = range(1, 6 if self.single else 10)  # errors of 1e-7 and 2e-14
-        series = np.polynomial.polynomial.polyfit(nodes, np.expm1(nodes * math.log(2)), powers, w=2**-nodes)
-        fraction = self._polynomial(rest, [1.0, *series[1:]])
-        bits = builder.add(self._bits(fraction), builder.shl(self._bits(shifted), self._integer(mantissa)))
-        visible = builder.fcmp_unordered(">", x.value, self.real(self.info.minexp + mantissa + 3).value)
-        return Vector(self, builder.select(visible, builder.bitcast(bits, self.floats), self.real(0).value))
+        mantissa = self.info.nmant
+        lowest = self.info.minexp + mantissa + 3
+        rounder = 1.5 * 2.0**mantissa  # adding it rounds a number, and leaves the result in the low bits
+        if self.lanes * self.info.bits == AVX512_BITS:
+            whole = (x + self.real(rounder)) - self.real(rounder)
+            visible = self.builder.fcmp_unordered(">", x.value, self.real(lowest).value)
+            return self._scaled(self._exp2_near_zero(x - whole, 1.0), whole, visible)
+        decay = self._bounded(x * self.real(-1), ">", -lowest)  # a kernel's exponent is negated, so this is free
+        origin = self.real(rounder - lowest)
+        shifted = origin - decay
+        # With whole − lowest as its exponent field, `power` is exactly 0 at the bound, and too small by `lift`.
+        power = self.builder.bitcast(self.builder.shl(self._bits(shifted), self._integer(mantissa)), self.floats)
+        lift = 2.0 ** (self.info.maxexp - 1 + lowest)
+        return Vector(self, power) * self._exp2_near_zero((origin - shifted) - decay, lift)
 
     def log2(self, x: Vector) -> Vector:
         """whole + log2(rest) with rest within a factor √2 of 1, by the series for artanh."""
@@ -127,10 +130,29 @@ class Simd:
 
     def call(self, name: str, *values: Any) -> Any:
         """One of LLVM's intrinsics, on vectors of floats or of integers."""
-        kind = values[0].type
-        full_name = f"llvm.{name}.v{self.lanes}{'f' if kind == self.floats else 'i'}{self.info.bits}"
-        signature = ir.FunctionType(kind, [kind] * len(values))
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, full_name), values)
+        kind = "f" if values[0].type == self.floats else "i"
+        return self._intrinsic(f"{name}.v{self.lanes}{kind}{self.info.bits}", values)
+
+    def _exp2_near_zero(self, x: Vector, factor: float) -> Vector:
+        nodes = np.polynomial.chebyshev.chebpts1(64) / 2
+        powers = range(1, 6 if self.single else 10)  # errors of 1e-7 and 2e-14
+        series = np.polynomial.polynomial.polyfit(nodes, np.expm1(nodes * math.log(2)), powers, w=2**-nodes)
+        return self._polynomial(x, [factor, *(factor * series[1:])])
+
+    def _scaled(self, x: Vector, exponent: Vector, kept: Any) -> Vector:
+        """x · 2^exponent where `kept`, and 0 elsewhere, in one AVX-512 instruction."""
+        mask, usual_rounding = self.builder.bitcast(kept, ir.IntType(self.lanes)), ir.IntType(32)(4)
+        values = (x.value, exponent.value, self.real(0).value, mask, usual_rounding)
+        return Vector(self, self._intrinsic(f"x86.avx512.mask.scalef.{'ps' if self.single else 'pd'}.512", values))
+
+    def _intrinsic(self, name: str, values: tuple[Any, ...]) -> Any:
+        signature = ir.FunctionType(values[0].type, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), values)
+
+    def _bounded(self, x: Vector, beyond: str, bound: float) -> Vector:
+        """`bound` wherever x is `beyond` it. This is one instruction, and NaN stays NaN."""
+        limit = self.real(bound).value
+        return Vector(self, self.builder.select(self.builder.fcmp_ordered(beyond, x.value, limit), limit, x.value))
 
     def _polynomial(self, x: Vector, coefficients: list[float]) -> Vector:
         result = self.real(coefficients[-1])

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucg_kernels.arrays import Array, namespace, on_device, round_up
-from gpucg_kernels.problem import Problem, Progress
+from gpucg_kernels.problem import Problem, Progress, Shard
 from gpucg_kernels.threads import in_order, thread_count
 
 UNIT = 256
 """Strips begin at multiples of this."""
+ROWS_PER_OUTPUT = 64
 THREAD_WORTHY_ENTRIES = 2**21
 BATCH_ENTRIES = 2**24
 
@@ -25,21 +26,38 @@ class Strip(NamedTuple):
     mirror: int
 
 
-def cut(problem: Problem, entries: int) -> list[Strip]:
-    """This shard's strips, of about `entries` each: the upper triangle alone when K is symmetric."""
-    n, m = problem.shape
-    entries = min(entries, max(n * m // 32, 2**20))  # a small product still needs enough strips to balance
-    height = min(round_up(max(entries // m, int(entries**0.5) // 8), UNIT), round_up(n, UNIT))
-    width = max(round_up(entries // min(height, n), UNIT), height if problem.symmetric else UNIT)
-    strips = []
-    for top in range(0, n, height):
-        bottom = min(top + height, n)
-        for left in range(top if problem.symmetric else 0, m, width):
-            right = min(left + width, m)
-            strips.append(Strip(top, bottom, left, right, max(left, bottom) if problem.symmetric else right))
-    if problem.shard.count > 1:
-        strips.sort(key=lambda strip: (strip.top - strip.bottom) * (strip.right - strip.left))
-    return strips[problem.shard.index :: problem.shard.count]
+class Extent(NamedTuple):
+    """As much of a problem as its strips depend on."""
+
+    rows: int
+    columns: int
+    symmetric: bool
+    shard: Shard
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Extent":
+        return cls(problem.x.shape[0], problem.columns.shape[0], problem.symmetric, problem.shard)
+
+    def cut(self, entries: int, outputs: int) -> list[Strip]:
+        """This shard's strips, of about `entries` each: the upper triangle alone when K is symmetric.
+
+        A strip's sums cost in proportion to its width and to the `outputs`, so more of those make it squarer.
+        """
+        n, m, symmetric, shard = self
+        entries = min(entries, max(n * m // 32, 2**20))  # a small product still needs enough strips to balance
+        side = int(entries**0.5)
+        height = max(entries // m, side // 8, min(ROWS_PER_OUTPUT * outputs, side, n // 8))
+        height = min(round_up(height, UNIT), round_up(n, UNIT))
+        width = max(round_up(entries // min(height, n), UNIT), height if symmetric else UNIT)
+        strips = []
+        for top in range(0, n, height):
+            bottom = min(top + height, n)
+            for left in range(top if symmetric else 0, m, width):
+                right = min(left + width, m)
+                strips.append(Strip(top, bottom, left, right, max(left, bottom) if symmetric else right))
+        if shard.count > 1:
+            strips.sort(key=lambda strip: (strip.top - strip.bottom) * (strip.right - strip.left))
+        return strips[shard.index :: shard.count]
 
 
 def by_tiles(tile: Callable[[slice, slice], Array], side: int, v: Array, strip: Strip) -> tuple[Array, Array]:
@@ -65,9 +83,10 @@ def add_up(
 ) -> Array:
     """`run` gives a strip's sums for its rows and for its mirrored columns, one row of each per row of `out`."""
     entries = sum((strip.bottom - strip.top) * (2 * strip.right - strip.left - strip.mirror) for strip in strips)
-    threaded = not on_device(out) and len(out) * entries >= THREAD_WORTHY_ENTRIES
+    work = len(out) * entries
+    threaded = not on_device(out) and work >= THREAD_WORTHY_ENTRIES
     # Handing work to a thread costs as much as a few hundred thousand entries, so small strips go in batches.
-    size = max(1, min(len(strips) // (6 * thread_count()), BATCH_ENTRIES * len(strips) // entries)) if threaded else 1
+    size = max(1, min(len(strips) // (6 * thread_count()), BATCH_ENTRIES * len(strips) // work)) if threaded else 1
     batches = [strips[start : start + size] for start in range(0, len(strips), size)]
     for done, results in enumerate(in_order(lambda batch: list(map(run, batch)), batches, threaded)):
         for (top, bottom, _, right, mirror), (sums, mirrored) in zip(batches[done], results, strict=True):

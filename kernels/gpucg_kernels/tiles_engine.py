@@ -7,7 +7,7 @@ from gpucg_kernels.arrays import Array, namespace, on_device
 from gpucg_kernels.dense import block, exact_block
 from gpucg_kernels.formulas import measure
 from gpucg_kernels.problem import Problem, Progress
-from gpucg_kernels.strips import Strip, add_up, by_tiles, cut
+from gpucg_kernels.strips import Extent, Strip, add_up, by_tiles
 
 
 class TilesEngine:
@@ -24,7 +24,7 @@ class TilesEngine:
             self.needs_sign = any(name in problem.formula.python() for name in ("sqrt", "log2"))
         # A tile should stay in cache, unless d is so high that the matrix product is all that matters.
         self.side = 8192 if on_device(sparse.stored(self.x)) else 256 if self.x.shape[1] < 100 else 1024
-        self.strips = cut(problem, 64 * self.side**2)
+        self.strips = partial(Extent.of(problem).cut, 64 * self.side**2)
 
     def tile(self, rows: slice, columns: slice) -> Array:
         x, z = self.x[rows], self.z[columns]
@@ -37,7 +37,7 @@ class TilesEngine:
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
         run = partial(by_tiles, self.tile, self.side, v.astype(self.dtype))
-        return add_up(self.strips, run, namespace(v).zeros((len(v), self.x.shape[0])), progress)
+        return add_up(self.strips(len(v)), run, namespace(v).zeros((len(v), self.x.shape[0])), progress)
 
     def gap_product(self, v: Array) -> Array:
         xp, (count, features), side = namespace(v), self.x.shape, self.side
@@ -56,7 +56,8 @@ class TilesEngine:
                         sums[:, feature, i : i + side] += v[:, columns] @ terms.T
             return sums.reshape(len(v) * features, -1), None
 
-        return add_up(self.strips, run, xp.zeros((len(v) * features, count))).reshape(len(v), features, count)
+        outputs = len(v) * features
+        return add_up(self.strips(outputs), run, xp.zeros((outputs, count))).reshape(len(v), features, count)
 
     def _weighted(self, points: Array) -> Array:
         """Float32 spares Tanimoto's dense tiles a conversion each. Other kernels need the digits."""
