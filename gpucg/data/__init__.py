@@ -1,0 +1,1 @@
+"""Rows, weights and folds."""
