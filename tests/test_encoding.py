@@ -108,13 +108,14 @@ def test_effects_are_those_of_a_mixed_model(random):
     np.testing.assert_allclose(found.of_levels[:, 0] * y.std(), exact, atol=0.1)
 
 
-@pytest.mark.parametrize("tie", ["alone", "copies", "groups", "ordered"])
+@pytest.mark.parametrize("tie", ["alone", "copies", "near-copies", "groups", "ordered"])
 def test_no_row_sees_its_own_target_or_its_mates(random, tie):
     X, shop, x = shops(random, 1500, 100)
     y = (x + random.standard_normal(100)[shop] + random.standard_normal(1500))[:, None]
     mates, options = np.array([700]), {}
-    if tie == "copies":
-        X, y, mates = pd.concat([X, X]), np.r_[y, y], np.array([700, 2200])
+    if tie.endswith("copies"):
+        again = X.assign(x=x + (tie == "near-copies") * random.normal(0, 1e-7, 1500))
+        X, y, mates = pd.concat([X, again]), np.r_[y, y], np.array([700, 2200])
     elif tie == "groups":
         options, mates = {"groups": np.arange(1500) // 5}, np.arange(700, 705)
     elif tie == "ordered":

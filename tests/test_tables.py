@@ -105,13 +105,17 @@ def test_formats_equal_the_clean_file(tmp_path):
     )
     assert same(load(tmp_path, None, "train.zip"), clean)
     assert same(load(tmp_path, None, "train.parquet"), clean)
-    viewed = pa.table(FRAME).set_column(1, "colour", pa.array(FRAME.colour.tolist(), pa.string_view()))
-    pq.write_table(viewed, tmp_path / "viewed.parquet")
-    assert same(load(tmp_path, None, "viewed.parquet"), clean)
     with pd.ExcelWriter(tmp_path / "train.xlsx") as book:
         pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="notes")
         FRAME.assign(day=pd.to_datetime(FRAME.day)).to_excel(book, sheet_name="data", index=False, startrow=2)
     assert same(load(tmp_path, None, "train.xlsx"), clean)
+
+
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="this Arrow cannot write views")
+def test_parquet_views_equal_the_clean_file(tmp_path):
+    viewed = pa.table(FRAME).set_column(1, "colour", pa.array(FRAME.colour.tolist(), pa.string_view()))
+    pq.write_table(viewed, tmp_path / "viewed.parquet")
+    assert same(load(tmp_path, None, "viewed.parquet"), load(tmp_path, CLEAN))
 
 
 def test_parquet_parts_are_one_table(tmp_path):

@@ -1,6 +1,6 @@
 """Read a column as text, and tell which of its cells hold no value."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -57,12 +57,12 @@ def measures(table: Table, name: str) -> Any:
     return text(table, name, MISSING_NUMBER)
 
 
-def labels(table: Table, name: str, must_know: bool = False) -> Any:
+def labels(table: Table, name: str, must_know: bool = False, kept: Iterable[str] = ()) -> Any:
     """The text of a column of categories, in which NA may be Namibia or North America.
 
     Among features little hangs on that, since no value is a category too. With `must_know`, doubt is an error.
     """
-    kept = [*NAMES, *table.notation.not_missing]
+    kept = [*kept, *NAMES, *table.notation.not_missing]
     spelled = pc.index(trimmed(table, name), "NA").as_py()
     if spelled < 0 or "NA" in kept or "na" in (word.strip().lower() for word in table.notation.missing):
         return text(table, name, kept=kept)

@@ -42,7 +42,7 @@ def read_delimited(
         raise DataError(f"{path} is a workbook or an archive, not text. Give it its own extension, such as .xlsx.")
     text, encoding = webencodings.decode(head, webencodings.lookup(notation.encoding) or _unknown(notation.encoding))
     if "\ufffd" in text[:-1] or "\0" in text:
-        raise _not_text(path, notation)
+        raise _not_text(path, notation, ": it holds a NUL character" * ("\0" in text))
     layout = _find_layout(text, notation, wanted)
     if not layout:
         raise DataError(f"{path} is empty")
@@ -165,9 +165,9 @@ def _open(path: Path, content: bytes | None) -> Any:
     return lzma.open(path) if suffix == ".xz" else pa.input_stream(path, COMPRESSIONS.get(suffix))
 
 
-def _not_text(path: Path, notation: Notation) -> DataError:
+def _not_text(path: Path, notation: Notation, detail: str = "") -> DataError:
     remedy = Remedy("If it is in another encoding, for example", "encoding", "windows-1252")
-    return DataError(f"{path} is not {notation.encoding} text.", remedy)
+    return DataError(f"{path} is not {notation.encoding} text{detail}.", remedy)
 
 
 def _unknown(encoding: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """Turn a table's columns into features, with nothing but what the training rows showed. A model stores this."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -21,10 +22,21 @@ BLANK_BY_CHANCE = 1e-9
 """A column is lost if it is empty in more than a few rows, and its training cells make that less likely than this."""
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """Features that a model's encoding has made already, so that several calls can share them."""
+
+    features: Array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.features, dtype)
+
+
 class Encoding(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     columns: list[Column]
+    """There are none for a job on a sparse matrix."""
     inputs: list[str] = []
     """Every column of the training table, in order."""
     named: bool = True
@@ -60,6 +72,10 @@ class Encoding(BaseModel):
 
     def transform(self, X: Any) -> Array:
         """The features of a table, a dict, a list of records, or a matrix that has the inputs in order."""
+        if isinstance(X, Encoded):
+            return X.features
+        if not self.columns:
+            return X
         if isinstance(X, Table):
             return self.features(self.read(X))
         if not is_table(X):

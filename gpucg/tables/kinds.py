@@ -5,14 +5,13 @@ import pyarrow.compute as pc
 
 from gpucg.tables import cells
 from gpucg.tables.dates import CLOCK
-from gpucg.tables.numerals import CURRENCY, SPACES, TRUE_OR_FALSE, plain_numbers
+from gpucg.tables.numerals import CURRENCY, SPACES, TRUE_OR_FALSE, WITH_UNIT, plain_numbers
 from gpucg.tables.table import Kind, Table
 
 NUMBER_LIKE = (
     rf"^['(<>~=\"]*[-+−]?({CURRENCY})?[{SPACES}]*[-+−(]?[.,]?\d[\d.,'’_\s{SPACES}]*([eE][+-]?\d+)?"
     rf"[)\"-]?[{SPACES}]?(%|{CURRENCY})?\)?$"
 )
-WITH_UNIT = r"^[-+]?\d[\d.,]*\s?[^\d\s]{1,6}$"
 DATES = (
     r"\d{4}[-/.](\d\d?|[A-Za-z]{3})[-/.]\d\d?",
     r"\d{4}-(0[1-9]|1[0-2])",

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from gpucg.data.copies import find_copies
 from gpucg.tables import cells, dates
 from gpucg.tables.columns import Column, as_categories
-from gpucg.tables.crossfitting import cross_folds, first_copies
+from gpucg.tables.crossfitting import blocks_of, cross_folds
 from gpucg.tables.effects import Factor, binned, effect_width, learn_effects
 from gpucg.tables.encoding import THREADED_ROWS, Encoding, has_gaps
 from gpucg.tables.frames import SOURCE, frame_of, is_table, table_of
@@ -50,7 +51,7 @@ def encode_training(
     if is_table(X) or X.dtype.kind not in "fiub":
         table = X if isinstance(X, Table) else _whole_table(X)
         names, source, notation = table.names, table.source, table.notation
-        found = list(in_order(lambda name: _learn(table, name), names, len(table) > THREADED_ROWS))
+        found = _learn_all(table)
     elif has_gaps(X):
         names, source, notation = list(map(str, range(X.shape[1]))), SOURCE, Notation()
         found = [_learn_measure(Column(name=name), X[:, int(name)].astype(float)) for name in names]
@@ -73,6 +74,23 @@ def encode_training(
     for index, effects in cross_fitted.items():
         features[:, spans[index]][:, : effects.shape[1]] = effects
     return encoding, features
+
+
+def comparable(table: Table) -> Array:
+    """A number for each cell of the usable columns, by which rows can be compared before any is used to learn."""
+    learned = [item for item in _learn_all(table) if isinstance(item, Learned)]
+    if not learned:
+        return np.arange(len(table))[:, None]
+    return _side_by_side([item.column for item in learned], [item.readings for item in learned])
+
+
+def _side_by_side(columns: list[Column], readings: list[Array]) -> Array:
+    filled = [np.nan_to_num(values, nan=column.fill or 0) for column, values in zip(columns, readings, strict=True)]
+    return np.array(filled, float).T
+
+
+def _learn_all(table: Table) -> list[Learned | str]:
+    return list(in_order(lambda name: _learn(table, name), table.names, len(table) > THREADED_ROWS))
 
 
 def _whole_table(X: Any) -> Table:
@@ -159,11 +177,13 @@ def _add_effects(
     if not np.isfinite(y).all():
         raise DataError(f"y has NaN or infinity at row {np.isfinite(y).all(axis=1).argmin()}")
     factors = list(map(_factor, columns, readings))
-    copies = first_copies(readings, y)
-    folds = cross_folds(copies, groups, seed, ordered)
+    copies = find_copies(_side_by_side(columns, readings), y, seed)
+    folds = cross_folds(blocks_of(len(y), copies, groups), seed, ordered)
     weight = np.ones(len(y)) if weight is None else weight
-    # A set of copies is one observation.
-    weight = np.bincount(copies, weight, len(y)) / np.maximum(1, np.bincount(copies, weight > 0, len(y)))
+    if copies:  # a set of copies is one observation
+        counted = np.flatnonzero(weight)
+        once = counted[np.unique(copies.group[counted], return_index=True)[1]]
+        weight = np.bincount(once, weight[once], len(y))
     cross_fitted = {}
     for index, effects in zip(wanted, learn_effects(factors, wanted, y, weight, folds, seed), strict=True):
         # What is constant for the training rows must stay so for new ones.

@@ -19,7 +19,8 @@ AMOUNT = (
     rf"^(?P<opening>[-+−(]?)(?P<before>{CURRENCY})?[{SPACES}]*(?P<sign>[-+−(]?)(?P<digits>[\d.,](?:.*\d)?\.?)"
     rf"(?P<minus>-?)\)?[{SPACES}]*(?P<after>%|{CURRENCY})?\)?$"
 )
-VOTERS = 2000
+WITH_UNIT = r"^[-+]?\d([\d.,]*\d)?\s?[^\d\s]{1,6}$"
+VOTERS = 400
 """This many cells of a column are enough to show its decimal mark."""
 STRAY_SHARE = 0.05
 """Fewer of a column's cells than this could be slips, so the rest of the file outvotes them."""
@@ -80,6 +81,8 @@ def _parse(table: Table, name: str, usual: DecimalMark | None, remedies: tuple[R
     digits = pc.struct_field(parts, "digits")
     if (wrong := ~cells.matches(digits, _digits(decimal or ".", table.notation.thousands)) & ~gaps).any():
         position = int(wrong.argmax())
+        if cells.matches(written, WITH_UNIT)[position]:
+            raise table.error(name, position, "is not a number. Give the unit in the header instead.", *remedies)
         raise table.error(name, position, "is not a number.", *_remedies(table, written, position), *remedies)
     units = pc.binary_join_element_wise(parts.field("before"), parts.field("after"), "")
     percent = _one_unit(table, name, units, gaps) == "%"
@@ -136,6 +139,9 @@ def _votes(values: Any) -> _Votes:
     if not cells.is_text(values):
         return _Votes()
     values = values.cast(pa.string())
+    content = bytes(values.buffers()[2] or b"")
+    if b"." not in content and b"," not in content:
+        return _Votes()
     voters = _marked(values[:: max(1, len(values) // VOTERS)])
     if len(voters) < STRAY_SHARE * VOTERS:
         voters = _marked(values)[:VOTERS]

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from gpucg.tables.delimited import read_delimited
 from gpucg.tables.parquet import PARQUET, parts_of, read_parquet
+from gpucg.tables.sparse import MATRIX_ARRAYS, SVMLIGHT, holds_matrix, matrix_of, read_svmlight
 from gpucg.tables.table import BATCH_ROWS, DataError, Notation, Note, Table
 from gpucg.tables.workbook import WORKBOOKS, read_workbook
 from gpucg_kernels.arrays import Array
@@ -27,7 +28,9 @@ def read_batches(path: Path, notation: Notation, wanted: Sequence[str], note: No
         if suffix in PARQUET or not path.is_file():
             batches = read_parquet(path)
         elif suffix in (".npy", ".npz"):
-            batches = array_batches(str(path), _columns_among(read_arrays(path), path, wanted, note))
+            batches = _read_numpy(path, wanted, note)
+        elif SVMLIGHT & {own.lower() for own in path.suffixes[-2:]}:
+            batches = iter([read_svmlight(path, notation)])
         else:
             batches = (read_workbook if suffix in WORKBOOKS else read_delimited)(path, notation, wanted, note)
         for batch in filter(len, batches):
@@ -60,21 +63,36 @@ def read_arrays(path: Path) -> dict[str, Array]:
         return arrays
 
 
-def _columns_among(arrays: Mapping[str, Array], path: Path, wanted: Sequence[str], note: Note) -> dict[str, Array]:
-    """The arrays that have as many rows as the largest. If NAMES fits its columns, they get those names."""
-    readable = {name: array for name, array in arrays.items() if array is not None and array.ndim}
-    if not readable:
+def _read_numpy(path: Path, wanted: Sequence[str], note: Note) -> Iterator[Table]:
+    """The arrays that have as many rows as the largest are columns. If NAMES fits its width, those are its names."""
+    arrays = read_arrays(path)
+    if holds_matrix(arrays):
+        matrix = matrix_of(path, arrays)
+        rows, others = matrix.shape[0], {name: array for name, array in arrays.items() if name not in MATRIX_ARRAYS}
+        columns = _with_rows(others, rows, path, wanted, note)
+        cells = next(array_batches(str(path), columns, rows)).cells if columns and rows else pa.table({})
+        return iter([Table(str(path), cells, 1 + np.arange(rows), matrix=matrix)])
+    sizes = {name: array.size for name, array in arrays.items() if np.ndim(array) and name != NAMES}
+    if not sizes:
         raise DataError(f"{path} holds no array of numbers or text")
-    largest = max(readable, key=lambda name: readable[name].size)
-    rows, names = len(readable[largest]), readable.pop(NAMES, np.empty(0)).astype(str).tolist()
-    columns = {name: array for name, array in readable.items() if len(array) == rows}
-    is_named = readable[largest].shape[1:] == (len(set(names) - set(columns)),) == (len(names),)
-    for name in (name for name in arrays if name not in columns and not (name == NAMES and is_named)):
-        fault = "holds Python objects" if arrays[name] is None else f"has shape {arrays[name].shape}, not {rows:,} rows"
+    largest = max(sizes, key=sizes.__getitem__)
+    rows, names = len(arrays[largest]), np.ravel(arrays.get(NAMES)).astype(str).tolist()
+    if np.ndim(arrays.get(NAMES)) and arrays[largest].shape[1:] == (len(set(names) - set(arrays)),) == (len(names),):
+        del arrays[NAMES]
+        arrays = dict(zip(names, arrays.pop(largest).T, strict=True)) | arrays
+    return array_batches(str(path), _with_rows(arrays, rows, path, wanted, note))
+
+
+def _with_rows(
+    arrays: Mapping[str, Array], rows: int, path: Path, wanted: Sequence[str], note: Note
+) -> dict[str, Array]:
+    columns = {name: array for name, array in arrays.items() if np.shape(array)[:1] == (rows,) and name != NAMES}
+    for name in (name for name in arrays if name not in columns):
+        fault = "holds Python objects" if arrays[name] is None else f"has shape {arrays[name].shape}, for {rows:,} rows"
         if name in wanted:
             raise DataError(f"{path}: the array {name!r} {fault}")
         note(f"{path}: the array {name!r} {fault}, so it is ignored")
-    return dict(zip(names, columns.pop(largest).T, strict=True)) | columns if is_named else columns
+    return columns
 
 
 def array_batches(source: str, arrays: Mapping[str, Array], step: int = BATCH_ROWS) -> Iterator[Table]:

@@ -35,6 +35,8 @@ class Notation(BaseModel):
     date_format: str | None = None
     skip_rows: int = Field(default=0, ge=0)
     """Rows just below the header that hold no data, such as units."""
+    first_index: int | None = Field(default=None, ge=0, le=1)
+    """Of an svmlight file's features."""
 
 
 class Remedy(NamedTuple):
@@ -109,6 +111,10 @@ class Table:
     context: "Table | None" = None
     """More of the same file, to settle what these cells alone leave ambiguous."""
     from_file: bool = True
+    matrix: Any = None
+    """The features, if they are sparse. The cells then hold only targets and the like."""
+    open_ended: bool = False
+    """Whether the matrix merely ends at the last feature that its file mentions."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -144,12 +150,17 @@ class Table:
 
     def take(self, positions: Array) -> "Table":
         lines = None if self.lines is None else self.lines[positions]
-        cells = self.cells.take(positions)
-        return replace(self, cells=cells, rows=self.rows[positions], lines=lines, context=self.whole)
+        cells = self.cells.take(positions) if self.names else self.cells
+        matrix = None if self.matrix is None else self.matrix[positions]
+        return replace(self, cells=cells, rows=self.rows[positions], lines=lines, matrix=matrix, context=self.whole)
 
     def select(self, names: Sequence[str]) -> "Table":
         cells = self.cells.select([self.header.position(name) for name in names])
         return replace(self, cells=cells, context=self.whole)
+
+    def beside(self, other: "Table") -> "Table":
+        cells = pa.table(self.cells.columns + other.cells.columns, names=self.names + other.names)
+        return replace(self, cells=cells)
 
     def place(self, position: int) -> str:
         row = self.rows[position]
