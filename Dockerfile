@@ -1,5 +1,5 @@
 # docker build --target cpu -t gpucg .
-# docker build --target cuda -t gpucg .    (add --build-arg CUDA=cuda12 for a driver older than CUDA 13)
+# docker build --target cuda -t gpucg .    (add --build-arg CUDA=cuda12 for a driver before 580, or a V100)
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
@@ -13,9 +13,9 @@ ARG CUDA=cuda13
 RUN /opt/gpucg/bin/pip install --no-cache-dir ".[${CUDA}]"
 
 FROM python:3.12-slim AS runtime
-RUN useradd --create-home --uid 1000 gpucg && install -d -o gpucg /work
-# Compiled kernels are cached under HOME, which must be writable under any --user.
-ENV PATH=/opt/gpucg/bin:$PATH HOME=/tmp
+RUN useradd --create-home --uid 1000 gpucg && install -d -o gpucg /work && install -d -m 1777 /cache
+# Compiled kernels and their verdicts are kept under HOME, which any --user can write. Mount a volume there to keep them.
+ENV PATH=/opt/gpucg/bin:$PATH HOME=/cache
 USER 1000
 WORKDIR /work
 ENTRYPOINT ["gpucg"]

@@ -1,4 +1,8 @@
-"""Prove the CUDA paths on a real device: tests, accuracy, and speed beside stock KeOps, cuBLAS and GPyTorch."""
+"""Prove the CUDA paths on a real device: accuracy, speed beside stock KeOps, cuBLAS and GPyTorch, and the tests.
+
+The first three parts matter most, and should take about two minutes: every engine's accuracy, the ratios to KeOps, and
+a fit of a million rows.
+"""
 
 import subprocess
 import sys
@@ -16,16 +20,10 @@ from scipy.spatial.distance import cdist
 from bench import gpu_peers
 from bench.common import Row, Split, best_time, friedman, timed
 from bench.runner import run_parts
-from gpucg import BackendError, KernelCGRegressor, KernelOperator
+from gpucg import BackendError, KernelCGRegressor, KernelOperator, diagnostics
 from gpucg.backends.devices import CUDA_BACKENDS, array_module, describe
-from gpucg.backends.guard import Product
-from gpucg.krylov.iterates import conjugate_gradient
-from gpucg.krylov.lanczos import Lanczos
-from gpucg.operators.full import FullSystem
-from gpucg.operators.runs import Runs
-from gpucg.runtime.communicator import Communicator
 from gpucg_kernels.arrays import Array
-from gpucg_kernels.formulas import PROFILES, gaussian
+from gpucg_kernels.formulas import PROFILES
 from gpucg_kernels.triton_build import Layout, Tile, choose_tile
 from gpucg_kernels.triton_engine import TritonEngine
 
@@ -70,6 +68,8 @@ def tests(options: Namespace) -> Iterator[Row]:
         *selection,
         "tests/test_cuda_products.py",
         "tests/test_cuda_fits.py",
+        "tests/test_devices.py",
+        "tests/test_proof.py",
     ]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     (options.output / "gpu-tests.log").write_text(result.stdout + result.stderr)
@@ -80,6 +80,17 @@ def tests(options: Namespace) -> Iterator[Row]:
         f"{result.stdout.splitlines()[-1]} on {describe(array_module('cupy'))}",
     )
     assert result.returncode == 0, f"see {options.output / 'gpu-tests.log'}"
+
+
+def engines(options: Namespace) -> Iterator[Row]:
+    """Each CUDA engine's relative error against float64, as `gpucg info --check` finds it."""
+    if options.toy:
+        diagnostics.GPU_ROWS = 100
+    checks = {name: check for name, check in diagnostics.checks().items() if name.startswith(CUDA_BACKENDS)}
+    results = {name: check() for name, check in checks.items()}
+    for name, result in results.items():
+        yield Row(name, result.error, f"<= {result.limit}", f"{result.entries_a_second:.2g} entries/s")
+    assert results and all(result.error <= result.limit for result in results.values())
 
 
 def accuracy(options: Namespace) -> Iterator[Row]:
@@ -107,10 +118,8 @@ def products(options: Namespace) -> Iterator[Row]:
         X, V = points(200 if options.toy else 10**6, d)
         ours = product_seconds(X, V, "triton")
         yield Row(f"d = {d}: triton, seconds", ours, "<= 0.25" if d == 8 else "")
-        if d < 100:
-            yield Row(f"d = {d}: keops, seconds", product_seconds(X, V, "keops", repeats=2))
         if gpu_peers.installed("pykeops"):
-            trials = gpu_peers.keops_products(X[: 2 * len(X) // 10], V[: 2 * len(X) // 10, 0], d**0.5)
+            trials = gpu_peers.keops_products(X[: len(X) // 5], V[: len(X) // 5, 0], d**0.5)
             best = min(trials, key=lambda name: best_time(trials[name], 2))
             stock = best_time(gpu_peers.keops_products(X, V[:, 0], d**0.5)[best], 2 if d < 30 else 1)
             yield Row(
@@ -119,6 +128,13 @@ def products(options: Namespace) -> Iterator[Row]:
                 f">= {target}",
                 f"{stock:.3g} s, {best} formula",
             )
+
+
+def keops(options: Namespace) -> Iterator[Row]:
+    """The same products on our KeOps engine, which serves older GPUs."""
+    for d in (3,) if options.toy else (3, 8, 32):
+        X, V = points(200 if options.toy else 10**6, d)
+        yield Row(f"d = {d}: keops, seconds", product_seconds(X, V, "keops", repeats=2))
 
 
 def wide(options: Namespace) -> Iterator[Row]:
@@ -157,15 +173,18 @@ def tiles(options: Namespace) -> Iterator[Row]:
 
 def step(options: Namespace) -> Iterator[Row]:
     """The solver's own work, over 50 steps with two columns at n = 1,000,000."""
-    cupy, (X, y), steps = array_module("cupy"), points(150 if options.toy else 10**6, 8, 2), 3 if options.toy else 50
-    kernel = Product(cupy.asarray(X), None, gaussian, 2.0, "triton")
-    alone = best_time(finished(partial(kernel, cupy.asarray(y.T.astype(float, order="C")))))
-    system = FullSystem(kernel, "float32", Runs(cupy, y, np.zeros(2), None, ()), Communicator())
-    residuals = (system.read(iterate.residual) for iterate in conjugate_gradient(Lanczos(system)))
-    list(islice(residuals, 3))  # compiles CuPy's small kernels
-    whole = timed(lambda: list(islice(residuals, steps)))[0] / steps
+    (X, y), steps = points(150 if options.toy else 10**6, 8, 2), 3 if options.toy else 50
+    alone = product_seconds(X, y, "triton")
+
+    def seconds(stopping: int) -> float:
+        model = KernelCGRegressor(kernel="gaussian", lengthscale=2.0, stopping=stopping, backend="triton")
+        return timed(partial(model.fit, X, y))[0]
+
+    seconds(3)  # compiles CuPy's small kernels
+    whole = (seconds(3 + steps) - seconds(3)) / steps
     yield Row("share of a step outside the product", 1 - alone / whole, "<= 0.1", f"{whole:.3g} s a step")
-    yield Row("device memory, GB", cupy.get_default_memory_pool().total_bytes() / 1e9, detail="the basis is 1.02")
+    held = array_module("cupy").get_default_memory_pool().total_bytes()
+    yield Row("device memory, GB", held / 1e9, detail="the basis is 1.02")
 
 
 def _friedman(options: Namespace, rows: int) -> Split:
@@ -174,9 +193,8 @@ def _friedman(options: Namespace, rows: int) -> Split:
 
 def _fit(options: Namespace, rows: int, seconds: float | None, **settings: Any) -> Iterator[Row]:
     split = _friedman(options, rows)
-    model = KernelCGRegressor(backend="cupy" if options.toy else "triton", **settings)
-    warm_up = {"n_centers": 200} if "n_centers" in settings else {}
-    KernelCGRegressor(**(model.get_params() | warm_up)).fit(split.X[:50_000], split.y[:50_000])  # compiles
+    model = KernelCGRegressor(backend="cupy" if options.toy else "auto", **settings)
+    model.fit(split.X[:100_000], split.y[:100_000])  # compiles
     took = timed(lambda: model.fit(split.X, split.y))[0]
     yield Row(
         "gpucg, seconds",
@@ -189,12 +207,12 @@ def _fit(options: Namespace, rows: int, seconds: float | None, **settings: Any) 
 
 def full(options: Namespace) -> Iterator[Row]:
     """A full-kernel fit of make_friedman1 at n = 1,000,000."""
-    return _fit(options, 10**6, 15, solver="preconditioned")
+    return _fit(options, 10**6, 6, solver="preconditioned")
 
 
-def projected(options: Namespace) -> Iterator[Row]:
-    """A projected fit of make_friedman1 at n = 100,000,000 with 20,000 centres."""
-    return _fit(options, 10**8, 120, n_centers=20_000)
+def huge(options: Namespace) -> Iterator[Row]:
+    """A default fit of make_friedman1 at n = 100,000,000."""
+    return _fit(options, 10**8, 120)
 
 
 def peers(options: Namespace) -> Iterator[Row]:
@@ -213,8 +231,9 @@ def peers(options: Namespace) -> Iterator[Row]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    caps = {tests: 90, accuracy: 45, products: 120, wide: 20, tiles: 40, step: 30, full: 60, projected: 150, peers: 60}
-    return run_parts("gpu", __doc__, caps, arguments)
+    first = {engines: 60, products: 120, full: 90}
+    rest = {huge: 240, wide: 30, step: 45, accuracy: 120, tests: 600, keops: 45, tiles: 150, peers: 90}
+    return run_parts("gpu", __doc__, first | rest, arguments)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ def python(*arguments):
 def test_the_gpu_benchmark_runs_on_the_stand_ins(tmp_path, stand_in):
     python("-c", ON_STAND_INS, "--toy", "--output", tmp_path)
     results = json.loads((tmp_path / "gpu.json").read_text())
-    assert len(results) == 9
+    assert list(results)[:3] == ["engines", "products", "full"]
+    assert len(results) == 11
     assert all(part["rows"] for part in results.values())
 
 

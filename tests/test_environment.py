@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info
 
-from gpucg import BackendError, BackendWarning, KernelCGRegressor, KernelOperator
+from gpucg import BackendError, BackendWarning, KernelCGRegressor, KernelOperator, diagnostics
 from gpucg.backends import devices
 from gpucg.backends.guard import Product
 from gpucg.cli import main
 from gpucg_kernels.formulas import gaussian
+from gpucg_kernels.keops_engine import KeOpsEngine
 from gpucg_kernels.threads import thread_count
 from tests.conftest import HAS_GPU
 from tests.jobs import ROOT
@@ -101,9 +102,22 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     for package in (ROOT / "gpucg", ROOT / "kernels/gpucg_kernels"):
         assert all((tmp_path / "site" / path.relative_to(package.parent)).exists() for path in package.rglob("*.py"))
     shown = subprocess.run(
-        [tmp_path / "site/bin/gpucg", "info"],
+        [tmp_path / "site/bin/gpucg", "info", "--check"],
         cwd="/",
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
         capture_output=True,
     )
-    assert b"auto will use" in shown.stdout
+    assert shown.returncode == 0, shown.stdout + shown.stderr
+    assert all(text in shown.stdout for text in (b"auto will use", b"numpy, float64", b"projected solver"))
+
+
+def test_the_check_runs_every_engine_and_fails_on_a_wrong_one(stand_in, monkeypatch, capsys):
+    for name in ("CPU_ROWS", "GPU_ROWS"):
+        monkeypatch.setattr(diagnostics, name, 150)
+    monkeypatch.setattr(diagnostics, "SOLVERS", ())
+    product = KeOpsEngine.product
+    monkeypatch.setattr(KeOpsEngine, "product", lambda *arguments: 1.001 * product(*arguments))
+    assert main(["info", "--check"]) == 1
+    shown = capsys.readouterr()
+    assert "These checks failed: keops, float32; keops, float64." in shown.err
+    assert all(f"{backend}, float32" in shown.out for backend in devices.BACKENDS)
