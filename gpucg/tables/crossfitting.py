@@ -13,7 +13,7 @@ FOLDS = 10
 
 def blocks_of(rows: int, copies: Copies | None, groups: Array | None) -> Array:
     """Numbers from 0 that a row shares with its copies, its group, their copies, and so on."""
-    labellings = [labels for labels in (groups, copies and copies.group) if labels is not None]
+    labellings = [labels for labels in (groups, copies.group if copies else None) if labels is not None]
     numbered = [np.unique(labels, return_inverse=True)[1] for labels in labellings]
     if len(numbered) < 2:
         return numbered[0] if numbered else np.arange(rows)

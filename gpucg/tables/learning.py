@@ -19,8 +19,6 @@ from gpucg_kernels.arrays import Array, namespace, to_host
 from gpucg_kernels.threads import in_order
 
 MOST_ONE_HOT = 12
-INDICATORS_PER_ROOT_ROW = 2
-"""A table of n rows gets about this many times √n indicators. With more, few rows cannot tell which of them matter."""
 ID_SHARE = 0.95
 """Text with more distinct values than this share of its cells names rows, and says nothing about new ones."""
 CYCLES = (365.2425, 7.0, 1.0)
@@ -148,10 +146,13 @@ def _learn_categories(table: Table, name: str) -> Learned | str:
 
 
 def _beyond_one_hot(columns: list[Column], rows: int, targets: int) -> list[int]:
-    """The positions of the columns that get effects. Those with the fewest categories get indicators first."""
+    """The positions of the columns that get effects.
+
+    Those with the fewest categories get indicators, up to √n in all: few rows cannot tell which of more matter.
+    """
     sizes = np.array([len(column.categories) for column in columns])
     order = np.argsort(sizes, kind="stable")
-    too_many = (sizes[order] > MOST_ONE_HOT) | (np.cumsum(sizes[order]) > INDICATORS_PER_ROOT_ROW * np.sqrt(rows))
+    too_many = (sizes[order] > MOST_ONE_HOT) | (np.cumsum(sizes[order]) > np.sqrt(rows))
     return sorted(order[too_many & (sizes[order] > effect_width(targets) + 1)].tolist())
 
 

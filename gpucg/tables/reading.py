@@ -76,8 +76,9 @@ def _read_numpy(path: Path, wanted: Sequence[str], note: Note) -> Iterator[Table
     if not sizes:
         raise DataError(f"{path} holds no array of numbers or text")
     largest = max(sizes, key=sizes.__getitem__)
-    rows, names = len(arrays[largest]), np.ravel(arrays.get(NAMES)).astype(str).tolist()
-    if np.ndim(arrays.get(NAMES)) and arrays[largest].shape[1:] == (len(set(names) - set(arrays)),) == (len(names),):
+    rows, names = len(arrays[largest]), [str(name) for name in np.ravel(arrays.get(NAMES, [])) if name is not None]
+    are_new_names = len(set(names) - set(arrays)) == len(names) > 0
+    if are_new_names and arrays[largest].shape[1:] == (len(names),):
         del arrays[NAMES]
         arrays = dict(zip(names, arrays.pop(largest).T, strict=True)) | arrays
     return array_batches(str(path), _with_rows(arrays, rows, path, wanted, note))
