@@ -9,7 +9,7 @@ from unittest import mock
 from gpucg.backends import devices, proof, verdicts
 from gpucg.backends.verdicts import fault
 from gpucg_kernels import triton_build
-from tests.standins import arrays, kernels, machine
+from tests.standins import arrays, kernels, machine, sparse
 
 
 @contextmanager
@@ -21,6 +21,7 @@ def fake_cuda(capability=90, proving=False):
     with ExitStack() as stack:
         stack.enter_context(_module("cupy", cupy))
         stack.enter_context(_module("cupyx", SimpleNamespace(errstate=machine.errstate)))
+        stack.enter_context(_module("cupyx.scipy.sparse", sparse.module))
         stack.enter_context(mock.patch.object(machine.Device, "compute_capability", str(capability)))
         stack.enter_context(mock.patch.object(triton_build, "load", kernels.interpret))
         stack.enter_context(mock.patch.object(proof, "_faults", {}))
