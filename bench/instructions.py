@@ -16,7 +16,7 @@ import triton
 from cupy_backends.cuda.libs import nvrtc
 
 from gpucg_kernels import keops_engine
-from gpucg_kernels.formulas import PROFILES
+from gpucg_kernels.formulas import NAMED, PROFILES
 from gpucg_kernels.problem import Form
 from gpucg_kernels.tracing import trace
 from gpucg_kernels.triton_build import Layout, Variant, choose_tile, compile_variant
@@ -62,7 +62,7 @@ def compile_keops(reduction: keops_engine.Reduction, capability: int) -> bytes:
 
 def variant(kernel: str, d: int, form: Form, columns: int, symmetric: bool, capability: int = 90) -> Variant:
     layout = Layout.for_dot(d) if form == "dot" else Layout(features=d)
-    return Variant(trace(PROFILES[kernel]), layout, columns, symmetric, choose_tile(layout, columns, capability))
+    return Variant(trace(NAMED[kernel]), layout, columns, symmetric, choose_tile(layout, columns, capability))
 
 
 def compare() -> bool:
@@ -81,8 +81,16 @@ def compare() -> bool:
 
 def check(cases: list[Case], capability: int) -> bool:
     sound = True
-    for dtype in ("f4", "f8"):
-        reduction = keops_engine.Reduction(trace(PROFILES["matern52"]), "difference", False, 5, 2, np.dtype(dtype))
+    reductions: list[tuple[str, Form, str, bool]] = [
+        ("matern52", "difference", "f4", False),
+        ("matern52", "difference", "f8", False),
+        ("laplacian", "difference", "f4", True),
+        ("tanimoto", "dot", "f4", False),
+    ]
+    for kernel, form, dtype, gaps in reductions:
+        reduction = keops_engine.Reduction(
+            trace(NAMED[kernel]), form, False, 5, 1 if gaps else 2, np.dtype(dtype), gaps
+        )
         sound &= read(compile_keops(reduction, capability)).registers > 0
     for case in cases:
         compiled = compile_variant(variant(*case, capability), capability)
@@ -100,6 +108,8 @@ def every_case() -> list[Case]:
     shapes: list[tuple[int, Form]] = [(d, "dot") for d in largest.values()]
     shapes.append((8, "difference"))
     cases: list[Case] = [(kernel, 8, "dot", 1, True) for kernel in PROFILES]
+    for width in WIDTHS:
+        cases += [("laplacian", 8, "difference", width, True), ("tanimoto", 2048, "dot", width, True)]
     return cases + [
         ("matern52", *shape, width, symmetric) for shape, width, symmetric in product(shapes, WIDTHS, (True, False))
     ]

@@ -1,16 +1,19 @@
 """Exact gradients of a sum of kernels, from the derivative of the kernel's one formula."""
 
+import warnings
 from typing import cast
 
 import numpy as np
 
+from gpucg.backends.devices import BackendWarning, obstacle
 from gpucg.backends.guard import Product
-from gpucg.backends.routes import Route
-from gpucg_kernels.arrays import Array, namespace, on_device
+from gpucg.backends.routes import Route, Workload
+from gpucg_kernels.arrays import Array, namespace
 from gpucg_kernels.formulas import LINEAR, Profile, is_radial, measure
-from gpucg_kernels.problem import GapEngine, Problem, median_point
+from gpucg_kernels.problem import EngineError, GapEngine, Problem, median_point
 from gpucg_kernels.slopes import Slope
 from gpucg_kernels.sparse import is_sparse
+from gpucg_kernels.tiles_engine import TilesEngine
 
 
 def gradient_product(
@@ -38,15 +41,24 @@ def gradient_product(
 
 def _of_distances(x: Array, z: Array, profile: Profile, v: Array, scales: Array, backend: str, precision: str) -> Array:
     """Σ_j v_j k′ (x_i − z_j). Each gap is taken before it is summed, so no digits cancel far from the centre."""
-    route, centre = Product(x, z, profile, scales, backend, precision).route, median_point(x)
-    if route.form == "dot":  # its precision was found to be enough for centred points
+    plain, centre = Product(x, z, profile, scales, backend, precision), median_point(x)
+    if plain.route.form == "dot":  # its precision was found to be enough for centred points
         x, z = x - centre, z - centre
-    problem = Problem(x, z, Slope(profile), scales, centre, np.dtype(route.dtype), "difference")
-    name = "cupy" if on_device(x) else route.backend
-    engine = cast(GapEngine, Route(name, route.dtype, "difference").engine(problem))
+    problem = Problem(x, z, Slope(profile), scales, centre, np.dtype(plain.route.dtype), "difference")
     largest = abs(v).max(axis=1, keepdims=True)
     largest = largest + (largest == 0)
-    return engine.gap_product(v / largest) * largest[:, :, None]
+    return _gap_product(problem, v / largest, backend, plain.workload) * largest[:, :, None]
+
+
+def _gap_product(problem: Problem, v: Array, backend: str, workload: Workload) -> Array:
+    """On the fused engine of this device. Triton has no gap product, so KeOps stands in for it."""
+    fused = Route(workload.fused, problem.dtype.name, "difference")
+    if backend != workload.tiles and not obstacle(fused.backend):
+        try:
+            return cast(GapEngine, fused.engine(problem)).gap_product(v)
+        except EngineError as error:
+            warnings.warn(f"{fused} failed, so gradients use a slower engine. {error}", BackendWarning, stacklevel=2)
+    return TilesEngine(problem).gap_product(v)
 
 
 def _of_inner_products(

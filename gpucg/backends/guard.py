@@ -3,15 +3,17 @@
 import warnings
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from gpucg.backends.devices import BackendError, BackendWarning
-from gpucg.backends.routes import COMPILED, Route, routes, warn_if_slow
-from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg.backends.routes import COMPILED, Route, Workload, routes, warn_if_slow
+from gpucg_kernels import sparse
+from gpucg_kernels.arrays import Array, namespace, to_host
 from gpucg_kernels.dense import exact_block
 from gpucg_kernels.formulas import Profile
-from gpucg_kernels.problem import Engine, EngineError, Problem, Progress, Shard
+from gpucg_kernels.problem import Engine, EngineError, Problem, Progress, Shard, median_point, values_at_once
 from gpucg_kernels.threads import in_order
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
@@ -23,6 +25,7 @@ SAMPLE_ROWS = 8
 class Product:
     """K times each row of an array. `route` is the engine in use, and `reason` says why.
 
+    The points may be CSR matrices with no repeated entries.
     `precision` "auto" means float32's accuracy, in float64 arithmetic if this data needs it for that.
     A `route` that is given is used unchecked, and `backend` may move on from it only if its engine fails.
     """
@@ -38,19 +41,20 @@ class Product:
         route: Route | None = None,
         shard: Shard = Shard(),
     ) -> None:
-        xp, features = namespace(x), x.shape[1]
-        centre = xp.median(x[:: -(-len(x) // 255)].astype(float), axis=0)
+        features = x.shape[1]
+        centre = None if sparse.is_sparse(x) else median_point(x)
         scales = np.broadcast_to(np.asarray(lengthscale, float), features)
         self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", shard)
         self._tolerance = TOLERANCE[DTYPES[precision][0]]
         self._named = backend
-        self._candidates = partial(routes, backend, on_device(x), profile, features, DTYPES[precision])
+        self.workload = Workload.of(self._problem)
+        self._candidates = partial(routes, backend, self.workload, DTYPES[precision])
         self._left = [route] if route else self._candidates()
         self._rejected: list[str] = []
         self._given = route is not None
         self._advance()
         if backend == "auto" and not route:
-            warn_if_slow(self.route, profile, features)
+            warn_if_slow(self.route, self.workload)
 
     @property
     def reason(self) -> str:
@@ -60,7 +64,7 @@ class Product:
     def nbytes(self) -> int:
         """What the engine holds, which is all that a settled product does."""
         held = {id(value): value for value in vars(self.engine).values()}
-        return sum(getattr(value, "nbytes", 0) for value in held.values())
+        return sum(map(_bytes, held.values()))
 
     @cached_property
     def engine(self) -> Engine:
@@ -146,20 +150,27 @@ class Product:
     @cached_property
     def _reference(self) -> tuple[Array, Array, Array, Array]:
         problem = self._problem
-        x, z, xp = problem.x, problem.columns, namespace(problem.x)
-        step = max(1, (2**24 if on_device(x) else 2**18) // (x.shape[1] + 2 * SAMPLE_ROWS))
+        x, z, xp = problem.x, problem.columns, namespace(sparse.stored(problem.x))
+        last, count = x.shape[0] - 1, z.shape[0]
+        step = max(1, values_at_once(x) // (sparse.width(z) + 2 * SAMPLE_ROWS))
         with np.errstate(over="ignore"):
-            norms = xp.concatenate([problem.scaled(x[i : i + step], 1.0)[1] for i in range(0, len(x), step)])
-        farthest = xp.argsort(-norms)[xp.asarray(np.minimum(2 ** np.arange(SAMPLE_ROWS) - 1, len(x) - 1))]
-        spread = xp.asarray(np.linspace(0, len(x) - 1, SAMPLE_ROWS).astype(int))
+            norms = problem.squared_radii(x)
+        farthest = xp.argsort(-norms)[xp.asarray(np.minimum(2 ** np.arange(SAMPLE_ROWS) - 1, last))]
+        spread = xp.asarray(np.linspace(0, last, SAMPLE_ROWS).astype(int))
         rows = x[xp.concatenate([farthest, spread])]
-        v = xp.asarray(np.random.default_rng(0).integers(0, 2, (1, len(z)), np.int8)) * 2.0 - 1.0
-        weights = None if (problem.lengthscale == 1).all() else problem.weights(1.0)
+        v = xp.asarray(np.random.default_rng(0).integers(0, 2, (1, count), np.int8)) * 2.0 - 1.0
+        weights = problem.needed_weights()
 
         def sums(start: int) -> Array:
             block = exact_block(problem.profile, rows, z[start : start + step], weights)
             return xp.stack([block @ v[0, start : start + step], (block * block).sum(axis=1)])
 
-        expected, squares = to_host(sum(in_order(sums, range(0, len(z), step), not on_device(x))))
+        expected, squares = to_host(sum(in_order(sums, range(0, count, step), not self.workload.device)))
         # A row far smaller than the others cannot spoil the product, so it is not held to its own size.
         return rows, v, expected, np.sqrt(squares + 0.01 * np.median(squares) + 1e-40)
+
+
+def _bytes(held: Any) -> int:
+    if sparse.is_sparse(held):
+        held = (held.data, held.indices, held.indptr)
+    return sum(map(_bytes, held)) if isinstance(held, tuple) else int(getattr(held, "nbytes", 0))

@@ -37,7 +37,9 @@ class ProvenEngine(TritonEngine):
         features = problem.x.shape[1]
         # These scales put uniform points where the kernel varies most.
         unequal = np.linspace(1, 1 if problem.isotropic else 1.5, features)
-        lengthscale, centre = np.sqrt(problem.formula.rate * features / 6) * unequal, np.full(features, 0.5)
+        manhattan = problem.formula.measure == "manhattan"
+        scale = features / 3 if manhattan else np.sqrt(problem.formula.rate * features / 6)
+        lengthscale, centre = scale * unequal, np.full(features, 0.5)
         self._blank = replace(problem, x=None, z=None, lengthscale=lengthscale, centre=centre, shard=Shard())
 
     def load(self, variant: Variant, device: int) -> Launch:

@@ -8,7 +8,9 @@ from importlib import import_module
 import numpy as np
 
 from gpucg.backends.devices import BackendWarning, obstacle
-from gpucg_kernels.formulas import LINEAR, Profile, is_radial
+from gpucg_kernels import bits, sparse
+from gpucg_kernels.arrays import on_device
+from gpucg_kernels.formulas import LINEAR, Profile, is_radial, measure
 from gpucg_kernels.problem import Engine, Form, Problem
 from gpucg_kernels.tiles_engine import LinearEngine, TilesEngine
 from gpucg_kernels.tracing import trace
@@ -41,14 +43,54 @@ class Route:
         return engine
 
 
-def routes(backend: str, device: bool, profile: Profile, features: int, dtypes: tuple[str, ...]) -> list[Route]:
+@dataclass(frozen=True)
+class Workload:
+    """As much of a problem as the choice of route depends on."""
+
+    profile: Profile
+    device: bool
+    sparse: bool
+    blas_wins: bool
+    """Whether the points are so wide that a plain matrix product beats a fused kernel."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Workload":
+        device, is_sparse = on_device(sparse.stored(problem.x)), problem.has_sparse_points
+        if is_sparse and measure(problem.profile) == "manhattan":
+            raise ValueError(sparse.NO_MANHATTAN)
+        blas_wins = not is_sparse and problem.x.shape[1] > (CUBLAS_FEATURES if device else _blas_features())
+        if blas_wins and not device and problem.shared_scale and not obstacle("numba"):
+            blas_wins = bits.common_level(problem.x, problem.columns) is None
+        return cls(problem.profile, device, is_sparse, blas_wins)
+
+    @property
+    def tiles(self) -> str:
+        """The backend that forms plain tiles."""
+        return "cupy" if self.device else "numpy"
+
+    @property
+    def fused(self) -> str:
+        """The fused backend that has every form and precision."""
+        return "keops" if self.device else "numba"
+
+    @property
+    def can_fuse(self) -> bool:
+        return self.profile != LINEAR and measure(self.profile) != "block" and not (self.sparse and self.device)
+
+
+def routes(backend: str, workload: Workload, dtypes: tuple[str, ...]) -> list[Route]:
     """The candidates in order. The last is the most accurate."""
-    if profile == LINEAR:
-        return [Route("cupy" if device else "numpy", "float64", "dot")]
+    profile, device = workload.profile, workload.device
+    if profile == LINEAR or measure(profile) == "block":
+        return [Route(workload.tiles, "float64", "dot")]
     forms: list[Form] = ["dot"]
-    if is_radial(profile):
+    if is_radial(profile) and not workload.sparse:
         forms = ["dot", "difference"] if trace(profile).smooth else ["difference"]
-    found, blas_wins = [], backend == "numpy" or _blas_wins(device, features)
+    elif is_radial(profile) and not trace(profile).smooth:  # with no difference form, a cusp needs every digit
+        dtypes = ("float64",)
+    if not workload.can_fuse:
+        backend = workload.tiles
+    found, blas_wins = [], backend == "numpy" or workload.blas_wins
     for dtype in dtypes:
         ranked = [(name, form) for form in forms for name in _backends(backend, device, blas_wins, form, dtype)]
         # Plain tiles are far slower than a fused kernel in either form, unless BLAS has most of the work.
@@ -57,19 +99,13 @@ def routes(backend: str, device: bool, profile: Profile, features: int, dtypes: 
     return found
 
 
-def warn_if_slow(route: Route, profile: Profile, features: int) -> None:
+def warn_if_slow(route: Route, workload: Workload) -> None:
     """Say so if `auto` came to plain tiles only because the fused engine is missing."""
-    if route.backend in COMPILED or profile == LINEAR:
+    if route.backend in COMPILED or not workload.can_fuse:
         return
-    device = route.backend == "cupy"
-    fused = "keops" if device else "numba"
-    if (reason := obstacle(fused)) and not (route.form == "dot" and _blas_wins(device, features)):
-        message = f"{fused} cannot run, so gpucg uses the much slower {route.backend}. {reason}."
+    if (reason := obstacle(workload.fused)) and not (route.form == "dot" and workload.blas_wins):
+        message = f"{workload.fused} cannot run, so gpucg uses the much slower {route.backend}. {reason}."
         warnings.warn(message, BackendWarning, stacklevel=2)
-
-
-def _blas_wins(device: bool, features: int) -> bool:
-    return features > (CUBLAS_FEATURES if device else _blas_features())
 
 
 @cache

@@ -1,22 +1,26 @@
 """Binary features, such as molecular fingerprints, packed so that one instruction compares hundreds of them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from gpucg_kernels.arrays import Array, round_up
+from gpucg_kernels.sparse import is_sparse, width
 
-LEAST_FEATURES = 32
-"""Fewer do not repay the compilation of one more kernel."""
+WORD_BITS = 32
 CHUNK_VALUES = 2**18
 
 
 def common_level(x: Array, z: Array) -> float | None:
-    """The one value besides 0 that these host arrays hold, or None if there are more or they are too narrow."""
-    if x.shape[1] < LEAST_FEATURES:
+    """The one value besides 0 that these host points hold. None if there are more, or if packing would not pay.
+
+    It pays if the points fill a word and, where they are sparse, have a non-zero for each word.
+    """
+    if not WORD_BITS <= z.shape[1] <= WORD_BITS * width(z):
         return None
     level = 0.0
     for points in (x,) if z is x else (x, z):
-        for rows in _chunks(points):
-            chunk = points[rows]
+        for _, chunk in _chunks(points):
             nonzero = chunk != 0
             level = level or float(chunk.flat[nonzero.argmax()])
             if level and np.count_nonzero(chunk == np.float64(level)) != np.count_nonzero(nonzero):
@@ -27,12 +31,14 @@ def common_level(x: Array, z: Array) -> float | None:
 def pack(points: Array, word_bytes: int) -> Array:
     """One row of unsigned words for each point, with a bit set for each feature that is not zero."""
     used = -(-points.shape[1] // 8)
-    packed = np.zeros((len(points), round_up(used, word_bytes)), np.uint8)
-    for rows in _chunks(points):
-        packed[rows, :used] = np.packbits(points[rows] != 0, axis=1)
+    packed = np.zeros((points.shape[0], round_up(used, word_bytes)), np.uint8)
+    for rows, chunk in _chunks(points):
+        packed[rows, :used] = np.packbits(chunk != 0, axis=1)
     return packed.view(f"u{word_bytes}")
 
 
-def _chunks(points: Array) -> list[slice]:
+def _chunks(points: Array) -> Iterator[tuple[slice, Array]]:
     step = max(1, CHUNK_VALUES // points.shape[1])
-    return [slice(start, start + step) for start in range(0, len(points), step)]
+    for start in range(0, points.shape[0], step):
+        rows = slice(start, start + step)
+        yield rows, points[rows].toarray() if is_sparse(points) else points[rows]

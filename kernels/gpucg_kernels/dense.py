@@ -39,7 +39,7 @@ def block(profile: Profile, x: Array, z: Array, dtype: str = "float64") -> Array
     if is_radial(profile):
         distances = l1_distances(x, z) if kind == "manhattan" else squared_distances(x, z)
         return profile(distances.astype(dtype, copy=False), xp)
-    x, z = (points.astype(np.result_type(points.dtype, dtype), copy=False) for points in (x, z))
+    x, z = (sparse.cast(points, np.result_type(points.dtype, dtype)) for points in (x, z))
     cross = -2 * _inner_products(x, z).astype(dtype, copy=False)
     if kind == "inner":
         return profile(cross, xp)

@@ -26,12 +26,18 @@ LAUNCH_WORK = 1e12
 """Entries times bytes per point in one launch: some tens of milliseconds on an H100."""
 OPTIONS = ("--use_fast_math",)  # affects float32 only
 
+PRELUDE = """
+typedef {c_type} real;
+#define abs(x) fabs(x)
+#define sqrt(x) sqrt(fabs(x))
+#define log2(x) log2(fabs(x))
+"""
 ENTRY = """
 extern "C" __global__ void __launch_bounds__({block}) product(
     long long nx, long long stretch, real *out, real *x, real *z, real *v, real *w) {{
   long long part = blockIdx.y;
   real *arguments[] = {{x, z + part * stretch * {width}, v + part * stretch * {v_width}, w}};
-  GpuConv1DOnDevice(nx, stretch, out + part * nx * {columns}, arguments);
+  GpuConv1DOnDevice(nx, stretch, out + part * nx * {outputs}, arguments);
 }}
 """
 
@@ -46,6 +52,12 @@ class Reduction:
     width: int
     columns: int
     dtype: np.dtype[Any]
+    gaps: bool = False
+    """Whether this is the gap product of one column."""
+
+    @property
+    def outputs(self) -> int:
+        return self.width if self.gaps else self.columns
 
     @property
     def v_width(self) -> int:
@@ -64,15 +76,21 @@ class Reduction:
 
     def keops_formula(self) -> str:
         x, z = f"Var(0,{self.width},0)", f"Var(1,{self.width},1)"
+        terms = f"Profile({self._profile_inputs(x, z)})*Extract(Var(2,{self.v_width},1),0,{self.columns})"
+        if self.gaps:
+            terms += f"*Sign({x}-{z})" if self.formula.measure == "manhattan" else f"*({x}-{z})"
+        return f"Sum_Reduction({terms},0)"
+
+    def _profile_inputs(self, x: str, z: str) -> str:
         if self.form == "dot":
             # The operands are [|x|², 1, x] and [1, |z|², −2z], so the ones need no multiplying.
             d = self.width - 2
-            u = f"Elem({x},0)+Elem({z},1)+(Extract({x},2,{d})|Extract({z},2,{d}))"
-        elif self.isotropic:
-            u = f"Square(Var(3,1,2))*SqDist({x},{z})"
-        else:
-            u = f"SqNorm2(Var(3,{self.width},2)*({x}-{z}))"
-        return f"Sum_Reduction(Profile({u})*Extract(Var(2,{self.v_width},1),0,{self.columns}),0)"
+            norms, cross = f"Elem({x},0)+Elem({z},1)", f"(Extract({x},2,{d})|Extract({z},2,{d}))"
+            return f"{cross},{norms}" if self.formula.measure == "overlap" else f"{norms}+{cross}"
+        weights = f"Var(3,{1 if self.isotropic else self.width},2)"
+        if self.formula.measure == "manhattan":
+            return f"{weights}*Sum(Abs({x}-{z}))" if self.isotropic else f"({weights}|Abs({x}-{z}))"
+        return f"Square({weights})*SqDist({x},{z})" if self.isotropic else f"SqNorm2({weights}*({x}-{z}))"
 
 
 @cache
@@ -102,11 +120,10 @@ def source(reduction: Reduction) -> str:
         if old not in code:
             raise RuntimeError("KeOps generated source of an unknown shape; install keopscore==2.3")
         code = code.replace(old, new)
-    prelude = f"typedef {c_type} real;\n#define sqrt(x) sqrt(fabs(x))\n#define log2(x) log2(fabs(x))\n"
     entry = ENTRY.format(
-        block=reduction.block, width=reduction.width, v_width=reduction.v_width, columns=reduction.columns
+        block=reduction.block, width=reduction.width, v_width=reduction.v_width, outputs=reduction.outputs
     )
-    return prelude + reduction.formula.cuda() + code + entry
+    return PRELUDE.format(c_type=c_type) + reduction.formula.cuda() + code + entry
 
 
 class KeOpsEngine:
@@ -122,15 +139,22 @@ class KeOpsEngine:
         self.z = padded(self.z, (self.parts * self.stretch, self.z.shape[1]), problem.dtype)
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
+        return self._reduce(v, False, progress)
+
+    def gap_product(self, v: Array) -> Array:
+        return self._reduce(v, True, None).reshape(len(v), -1, len(self.x))
+
+    def _reduce(self, v: Array, gaps: bool, progress: Progress | None) -> Array:
         import cupy
 
-        out, dtype = cupy.zeros((len(v), len(self.x))), self.x.dtype
+        together, each = (1, self.reduction.width) if gaps else (MAX_COLUMNS, 1)
+        out, dtype = cupy.zeros((len(v) * each, len(self.x))), self.x.dtype
         step = round_up(int(LAUNCH_WORK / self.z.nbytes) + 1, MAX_BLOCK)
-        work = [(c, i) for c in range(0, len(v), MAX_COLUMNS) for i in self.rows[::step]]
+        work = [(c, i) for c in range(0, len(v), together) for i in self.rows[::step]]
         for c, i in launches(work, progress):
-            group, x = v[c : c + MAX_COLUMNS], self.x[i : min(i + step, self.rows.stop)]
-            reduction = replace(self.reduction, columns=len(group))
-            sums = cupy.empty((self.parts, len(x), len(group)), dtype)
+            group, x = v[c : c + together], self.x[i : min(i + step, self.rows.stop)]
+            reduction = replace(self.reduction, columns=len(group), gaps=gaps)
+            sums = cupy.empty((self.parts, len(x), reduction.outputs), dtype)
             packed = padded(group.T, (len(self.z), reduction.v_width), dtype)
             with engine_errors():
                 cupy.RawKernel(source(reduction), "product", options=OPTIONS)(
@@ -139,5 +163,5 @@ class KeOpsEngine:
                     (np.int64(len(x)), np.int64(self.stretch), sums, x, self.z, packed, self.weights),
                     shared_mem=reduction.block * reduction.row_bytes,
                 )
-            out[c : c + MAX_COLUMNS, i : i + len(x)] = sums.sum(axis=0, dtype=np.float64).T
+            out[c * each : (c + together) * each, i : i + len(x)] = sums.sum(axis=0, dtype=np.float64).T
         return out

@@ -20,8 +20,9 @@ STRIP_WORK = 2**29
 """Entries times operations per entry: some milliseconds, so that threads balance and Ctrl-C is prompt."""
 PROFILE_OPERATIONS = 10
 LEAST_STRIP = 2048**2
-SPARSE_COLUMNS = 4096
-"""A sparse row meets this many points at once: enough to repay the search for them, with its sums still in cache."""
+"""Entries. However costly each is, a strip needs this many to repay its own sums."""
+SPARSE_COLUMNS, SPARSE_BYTES = 2**14, 2**21
+"""A sparse row searches the postings once for each block of columns, so those are as large as outer caches allow."""
 BLAS_COLUMNS = 64
 """From this many columns on, their sums outgrow the first-level cache, and it is faster to hand tiles of K to BLAS."""
 BLAS_SIDE = 512
@@ -29,12 +30,18 @@ GAP_OUTPUTS = 128
 """Columns times features in one pass of a gap product."""
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Zeros that begin on a cache line, since a vector that straddles two costs double."""
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array that begins on a cache line, since a vector that straddles two costs double."""
     size = math.prod(shape)
-    raw = np.zeros(size + CACHE_LINE // dtype.itemsize, dtype)
+    raw = np.empty(size + CACHE_LINE // dtype.itemsize, dtype)
     start = -raw.ctypes.data % CACHE_LINE // dtype.itemsize
     return raw[start : start + size].reshape(shape)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    zeros = aligned_empty(shape, dtype)
+    zeros.fill(0)
+    return zeros
 
 
 def to_panels(points: Array, panel: int, dtype: np.dtype[Any]) -> Array:
@@ -52,19 +59,20 @@ class NumbaEngine:
     def __init__(self, problem: Problem) -> None:
         formula, dtype = problem.formula, problem.dtype
         encoding, x, z, weights, self.rare = operands(problem)
-        layout = (encoding, problem.isotropic, problem.sparse, *register_shape(dtype))
+        layout = (encoding, problem.isotropic, bool(self.rare), *register_shape(dtype))
         self.spec = Spec(formula.python(), formula.measure, dtype.name, *layout)
+        self.tile_spec = replace(self.spec, output="entries")
         self.count, self.dtype, self.weights = len(x), dtype, weights.astype(dtype)
         self.rows = padded(x, (round_up(len(x), ROWS), x.shape[1]), dtype) if len(x) % ROWS else x
         self.panels = to_panels(z, self.spec.panel, dtype)
         self.extent = Extent.of(problem)
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
+        strips = self._strips(len(v))
         if len(v) >= BLAS_COLUMNS:
-            run = partial(by_tiles, self._tile, BLAS_SIDE, v.astype(self.dtype))
-        else:
-            run = partial(self._sums, self.spec, v, to_panels(v.T, self.spec.panel, self.dtype), len(v))
-        return add_up(self._strips(len(v)), run, np.zeros((len(v), self.count)), progress)
+            return by_tiles(self._tile, BLAS_SIDE, strips, v.astype(self.dtype), self.count, progress)
+        run = partial(self._sums, self.spec, v, to_panels(v.T, self.spec.panel, self.dtype), len(v))
+        return add_up(strips, run, np.zeros((len(v), self.count)), progress)
 
     def gap_product(self, v: Array) -> Array:
         spec, features = replace(self.spec, output="gap_product"), self.rows.shape[1]
@@ -85,7 +93,10 @@ class NumbaEngine:
         rows = self.rows[top : round_up(bottom, ROWS)]
         first, first_mirrored, end = (-(-column // panel) for column in (left, mirror, right))
         column_bytes = (rows.shape[1] + 2 * len(v)) * dtype.itemsize
-        block = max(1, (SPARSE_COLUMNS if spec.sparse else CACHE_BYTES // column_bytes) // panel)
+        block_columns = (
+            min(SPARSE_COLUMNS, SPARSE_BYTES // column_bytes) if spec.sparse else CACHE_BYTES // column_bytes
+        )
+        block = max(1, min(block_columns // panel, end - first))
         memory = Memory(
             rows,
             self.panels[first:end],
@@ -94,20 +105,20 @@ class NumbaEngine:
             v_rows=v[:, top : bottom if mirror < right else top].astype(dtype, order="C"),
             lane_sums=aligned_zeros((min(FLUSH_ROWS, len(rows)), outputs, spec.lanes), dtype),
             back=aligned_zeros((block, len(v), panel), dtype),
-            distances=aligned_zeros((2, ROWS, panel), dtype),
-            entries=aligned_zeros((ROWS, min(block, end - first) * panel * spec.sparse), dtype),
+            distances=aligned_empty((2, ROWS, panel), dtype),
+            entries=aligned_empty((ROWS, block * panel * spec.sparse), dtype),
         )
         sums, mirrored = np.zeros((outputs, len(rows))), np.zeros((outputs, (end - first_mirrored) * panel))
         compile_strip(spec)(memory, self.rare, (top, left), first_mirrored - first, sums, mirrored)
         return sums[:, : bottom - top], mirrored[:, : right - mirror]
 
     def _tile(self, rows: slice, columns: slice) -> Array:
-        spec = replace(self.spec, output="entries")
+        spec = self.tile_spec
         x = self.rows[rows.start : round_up(rows.stop, ROWS)]
         panels = self.panels[columns.start // spec.panel : -(-columns.stop // spec.panel)]
-        entries = np.empty((len(x), len(panels) * spec.panel), self.dtype)
+        entries = aligned_empty((len(x), len(panels) * spec.panel), self.dtype)
         no_v, no_sums = np.empty((len(panels), 0, spec.panel), self.dtype), np.empty((0, 0))
-        distances = aligned_zeros((2, ROWS, spec.panel), self.dtype)
+        distances = aligned_empty((2, ROWS, spec.panel), self.dtype)
         memory = Memory(x, panels, self.weights, no_v, entries[:0], no_v, no_v, distances, entries)
         compile_strip(spec)(memory, self.rare, (rows.start, columns.start), len(panels), no_sums, no_sums)
         return entries[: rows.stop - rows.start, : columns.stop - columns.start]

@@ -23,17 +23,17 @@ class Operands(NamedTuple):
 
 
 def operands(problem: Problem) -> Operands:
-    if problem.sparse:
-        return _sparse(problem)
+    rate = problem.formula.rate
     packable = problem.shared_scale and not isinstance(problem.profile, Slope)  # gradients need each feature's gap
     level = bits.common_level(problem.x, problem.columns) if packable else None
-    weights = problem.weights(problem.formula.rate)
+    if level is None and problem.has_sparse_points:
+        return _sparse(problem)
     if level is None:
-        return Operands(problem.form, *problem.operands(problem.formula.rate), weights)
+        return Operands(problem.form, *problem.operands(rate), problem.weights(rate))
     rows = _packed(problem, problem.x)
     columns = rows.copy() if problem.symmetric else _packed(problem, problem.columns)
     columns[:, 1] = columns[:, 0]
-    return Operands("bits", rows, columns, weights * abs(level))
+    return Operands("bits", rows, columns, problem.weights(rate) * abs(level))
 
 
 def _packed(problem: Problem, points: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, namespace, squared_norms
+from gpucg_kernels import sparse
+from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms
 from gpucg_kernels.formulas import Profile, is_radial, measure
 from gpucg_kernels.sparse import is_sparse, stored
 from gpucg_kernels.tracing import Formula, trace
@@ -61,7 +62,7 @@ class Problem:
         return self.x if self.z is None else self.z
 
     @property
-    def sparse(self) -> bool:
+    def has_sparse_points(self) -> bool:
         return is_sparse(self.x) or is_sparse(self.z)
 
     @property
@@ -94,6 +95,14 @@ class Problem:
             scaled
         )
 
+    def squared_radii(self, points: Array) -> Array:
+        """The norms from `scaled`, found in pieces. Sparse points are not centred."""
+        if is_sparse(points):
+            return sparse.squared_norms(sparse.weighted(points, self.needed_weights()))
+        step = max(1, values_at_once(points) // points.shape[1])
+        pieces = [self.scaled(points[i : i + step], 1.0)[1] for i in range(0, len(points), step)]
+        return namespace(points).concatenate(pieces)
+
     def operands(self, rate: float) -> tuple[Array, Array]:
         """Row and column points for this form. In the dot form their inner products are rate · r²."""
         if self.form == "difference":
@@ -109,6 +118,11 @@ class Problem:
         points *= -2
         columns[:, 2:], columns[:, 1] = points, norms
         return rows, columns
+
+
+def values_at_once(points: Array) -> int:
+    """How much float64 scratch to use on these points: enough to fill a GPU, or little enough for a CPU's cache."""
+    return 2**24 if on_device(stored(points)) else 2**18
 
 
 def median_point(points: Array) -> Array:

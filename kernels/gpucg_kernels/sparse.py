@@ -2,7 +2,7 @@
 
 A few columns of such data, like the commonest words, hold most of the work in x·z. Those are made dense, for BLAS or
 the fused kernel. The rare ones are multiplied only where both points have them, so time and memory follow the
-non-zeros. The functions up to `squared_norms` take dense points too.
+non-zeros. The functions up to `split` take dense points too.
 """
 
 import sys
@@ -16,8 +16,8 @@ import scipy.sparse
 from gpucg_kernels.arrays import Array, move, namespace
 from gpucg_kernels.compiling import loops_for
 
-FREQUENT = 1 / 10
-"""Past this share of non-zeros, a column is cheaper dense: a scattered term costs some hundred times a SIMD one."""
+FREQUENT = 1 / 8
+"""Past this share of non-zeros, a column is cheaper dense: a scattered term costs about sixty times a SIMD one."""
 SHRINK = 1 - 4e-15
 """Norms a hair too small take the distance between equal points below zero, where it is cut to exactly zero."""
 NO_MANHATTAN = "The laplacian kernel needs dense points. For sparse ones use another kernel, such as matern12."
@@ -56,6 +56,11 @@ def moved(points: Array, xp: ModuleType) -> Array:
     if namespace(points.data) is xp:
         return points
     return points.get() if xp is np else _csr_type(xp)(points)
+
+
+def cast(points: Array, dtype: Any) -> Array:
+    """The points in `dtype`, copied only if they are in another."""
+    return points if points.dtype == dtype else points.astype(dtype)
 
 
 def weighted(points: Array, weights: Array | None) -> Array:
@@ -99,7 +104,7 @@ def split(x: Array, z: Array) -> tuple[Parts, Parts]:
     columns = xp.flatnonzero(frequent)
 
     def parts(points: Array) -> Parts:
-        rare = points.astype(float).copy()
+        rare = cast(points, float).copy()
         dense = rare[:, columns].toarray()
         rare.data *= ~frequent[rare.indices]
         rare.eliminate_zeros()

@@ -60,22 +60,33 @@ class Extent(NamedTuple):
         return strips[shard.index :: shard.count]
 
 
-def by_tiles(tile: Callable[[slice, slice], Array], side: int, v: Array, strip: Strip) -> tuple[Array, Array]:
-    """A strip's sums, by forming each square tile of K and leaving its products with `v` to BLAS."""
-    top, bottom, left, right, mirror = strip
+def by_tiles(
+    tile: Callable[[slice, slice], Array],
+    side: int,
+    strips: list[Strip],
+    v: Array,
+    rows: int,
+    progress: Progress | None,
+) -> Array:
+    """The product, by forming each square tile of K and leaving the rest to BLAS. `v` has the tiles' precision."""
     xp = namespace(v)
-    sums, mirrored = xp.zeros((len(v), bottom - top)), xp.zeros((len(v), right - mirror))
-    with np.errstate(all="ignore"):  # the guard finds overflow
-        for i in range(top, bottom, side):
-            rows = slice(i, min(i + side, bottom))
-            for begin, end in ((left, mirror), (mirror, right)):
-                for j in range(begin, end, side):
-                    columns = slice(j, min(j + side, end))
-                    entries = tile(rows, columns)
-                    sums[:, i - top : i - top + side] += v[:, columns] @ entries.T
-                    if j >= mirror:
-                        mirrored[:, j - mirror : j - mirror + side] += v[:, rows] @ entries
-    return sums, mirrored
+
+    def run(strip: Strip) -> tuple[Array, Array]:
+        top, bottom, left, right, mirror = strip
+        sums, mirrored = xp.zeros((len(v), bottom - top), v.dtype), xp.zeros((len(v), right - mirror), v.dtype)
+        with np.errstate(all="ignore"):  # the guard finds overflow
+            for i in range(top, bottom, side):
+                band = slice(i, min(i + side, bottom))
+                for begin, end in ((left, mirror), (mirror, right)):
+                    for j in range(begin, end, side):
+                        columns = slice(j, min(j + side, end))
+                        entries = tile(band, columns)
+                        sums[:, i - top : i - top + side] += v[:, columns] @ entries.T
+                        if j >= mirror:
+                            mirrored[:, j - mirror : j - mirror + side] += v[:, band] @ entries
+        return sums, mirrored
+
+    return add_up(strips, run, xp.zeros((len(v), rows)), progress)
 
 
 def add_up(

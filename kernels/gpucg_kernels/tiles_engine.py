@@ -13,7 +13,7 @@ from gpucg_kernels.strips import Extent, Strip, add_up, by_tiles
 class TilesEngine:
     def __init__(self, problem: Problem) -> None:
         self.profile, self.dtype, self.weights = problem.profile, problem.dtype, problem.needed_weights()
-        self.form = None if problem.sparse or measure(self.profile) in ("overlap", "block") else problem.form
+        self.form = None if problem.has_sparse_points or measure(self.profile) in ("overlap", "block") else problem.form
         """None where the points are left to `dense.block`."""
         if self.form is None:
             self.x = self._weighted(problem.x)
@@ -36,8 +36,7 @@ class TilesEngine:
         return self.profile(xp.abs(r2, out=r2) if self.needs_sign else r2, xp)
 
     def product(self, v: Array, progress: Progress | None = None) -> Array:
-        run = partial(by_tiles, self.tile, self.side, v.astype(self.dtype))
-        return add_up(self.strips(len(v)), run, namespace(v).zeros((len(v), self.x.shape[0])), progress)
+        return by_tiles(self.tile, self.side, self.strips(len(v)), v.astype(self.dtype), self.x.shape[0], progress)
 
     def gap_product(self, v: Array) -> Array:
         xp, (count, features), side = namespace(v), self.x.shape, self.side
@@ -62,7 +61,7 @@ class TilesEngine:
     def _weighted(self, points: Array) -> Array:
         """Float32 spares Tanimoto's dense tiles a conversion each. Other kernels need the digits."""
         weighted = points if self.weights is None else sparse.weighted(points, self.weights)
-        return weighted.astype(self.dtype, copy=False) if measure(self.profile) == "overlap" else weighted
+        return sparse.cast(weighted, self.dtype) if measure(self.profile) == "overlap" else weighted
 
 
 class LinearEngine:

@@ -59,7 +59,15 @@ class Variant:
     def constants(self) -> dict[str, Any]:
         shape = {name.upper(): value for name, value in vars(self.layout).items()}
         tile = {"BM": self.tile.streamed, "BN": self.tile.resident}
-        return {"PROFILE": _jit(self.formula), "SYMMETRIC": self.symmetric, "COLUMNS": self.columns, **shape, **tile}
+        kind = {"MANHATTAN": self.formula.measure == "manhattan", "OVERLAP": self.formula.measure == "overlap"}
+        return {
+            "PROFILE": _jit(self.formula),
+            **kind,
+            "SYMMETRIC": self.symmetric,
+            "COLUMNS": self.columns,
+            **shape,
+            **tile,
+        }
 
 
 def choose_tile(layout: Layout, columns: int, capability: int) -> Tile:

@@ -32,12 +32,17 @@ def split(x: Array) -> tuple[Array, Array]:
 
 def pack_dot(problem: Problem, points: Array, layout: Layout, resident: bool) -> Array:
     """Float16 rows such that a resident one times a streamed one is −u, to float32's accuracy."""
+    norm_factor = -0.5 if is_radial(problem.profile) else 0.0  # other measures leave the norms out of u
     xp, chunked = namespace(points), layout.chunks * layout.chunk
     out = xp.zeros((round_up(len(points), PADDING), 2 * chunked + layout.tail), np.float16)
     step = max(1, PACKED_AT_ONCE // points.shape[1])
     for start in range(0, len(points), step):
         x, norms = problem.scaled(points[start : start + step], 2 * problem.formula.rate)
-        rows, (high, low), (norm_high, norm_low) = out[start : start + len(x)], split(x), split(-0.5 * norms[:, None])
+        rows, (high, low), (norm_high, norm_low) = (
+            out[start : start + len(x)],
+            split(x),
+            split(norm_factor * norms[:, None]),
+        )
         if chunked:
             halves = [padded(half[:, :chunked], (len(x), chunked), np.float16) for half in (high, low)]
             pairs = xp.stack([half.reshape(len(x), layout.chunks, layout.chunk) for half in halves], axis=2)
@@ -68,11 +73,15 @@ class TritonEngine:
         if problem.form == "dot":
             self.layout = Layout.for_dot(d)
             self.resident, self.streamed = (pack_dot(problem, sides[i], self.layout, i == 0) for i in range(2))
+            if self.formula.measure == "overlap":
+                norms = (self.formula.rate * problem.squared_radii(points) for points in sides)
+                padded_norms = [padded(part, (round_up(len(part), PADDING),), np.float32) for part in norms]
+                self.weights = namespace(problem.x).concatenate(padded_norms)
         else:
             self.layout = Layout(features=d, isotropic=problem.isotropic)
             self.resident, self.streamed = (padded(p.T, (d, round_up(len(p), PADDING)), np.float32) for p in sides)
         extremes = [np.zeros((1, 1))] if is_radial(problem.profile) else [problem.scaled(p, 1.0)[0] for p in sides]
-        largest = max(float(diagonal(problem.profile, points).max()) for points in extremes)
+        largest = max(float(abs(diagonal(problem.profile, points)).max()) for points in extremes)
         self.peak = 2.0 ** math.ceil(math.log2(largest or 1))
         self.resolution = self.peak * 2.0**-39 * len(problem.columns) ** 0.5
         """The absolute error that float16's range leaves in a sum, however small the entries are."""

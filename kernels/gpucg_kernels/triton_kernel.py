@@ -92,6 +92,8 @@ def product(
     unit: tl.tensor,
     lift: tl.tensor,
     PROFILE: tl.constexpr,
+    MANHATTAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
     SYMMETRIC: tl.constexpr,
     COLUMNS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -102,7 +104,10 @@ def product(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """With 16 columns or more, K meets V on the tensor cores too, and the tile is [resident, streamed]."""
+    """With 16 columns or more, K meets V on the tensor cores too, and the tile is [resident, streamed].
+
+    Under OVERLAP, `weights` holds the squared norms of the resident points and then of the streamed ones.
+    """
     STRIDE: tl.constexpr = 2 * CHUNKS * CHUNK + TAIL
     MANY: tl.constexpr = COLUMNS >= 16
     here = (first_block + tl.program_id(0) * block_stride) * BN
@@ -120,6 +125,8 @@ def product(
         resident_tail = load_rows(resident, here, BN, STRIDE, STRIDE - TAIL, TAIL)
     if CHUNKS == 1:
         resident_split = load_split(resident, here, BN, STRIDE, 0, CHUNK)
+    if OVERLAP:
+        resident_norms = tl.load(weights + n)
     if MANY:
         c = tl.arange(0, COLUMNS)
         sums = tl.zeros((BN, COLUMNS), tl.float32)
@@ -156,10 +163,16 @@ def product(
                 gap = x[:, None] - z[None, :] if MANY else z[:, None] - x[None, :]
                 if not ISOTROPIC:
                     gap *= tl.load(weights + f)
-                u += gap * gap
+                u += tl.abs(gap) if MANHATTAN else gap * gap
             if ISOTROPIC:
-                u *= tl.load(weights) * tl.load(weights)
-        k = PROFILE(u)
+                u *= tl.load(weights) if MANHATTAN else tl.load(weights) * tl.load(weights)
+        if OVERLAP:
+            norms = tl.load(weights + out_stride + first + m)
+            k = PROFILE(
+                u, resident_norms[:, None] + norms[None, :] if MANY else norms[:, None] + resident_norms[None, :]
+            )
+        else:
+            k = PROFILE(u)
 
         mirrored = first + m >= band + (BM if BM > BN else BN)
         if MANY:
