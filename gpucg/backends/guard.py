@@ -9,7 +9,7 @@ import numpy as np
 
 from gpucg.backends.devices import BackendError, BackendWarning
 from gpucg.backends.routes import COMPILED, Route, Workload, routes, warn_if_slow
-from gpucg_kernels import sparse
+from gpucg_kernels import bits, sparse
 from gpucg_kernels.arrays import Array, namespace, to_host
 from gpucg_kernels.dense import exact_block
 from gpucg_kernels.formulas import Profile
@@ -44,7 +44,8 @@ class Product:
         features = x.shape[1]
         centre = None if sparse.is_sparse(x) else median_point(x)
         scales = np.broadcast_to(np.asarray(lengthscale, float), features)
-        self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", shard)
+        level = bits.common_level(x, x if z is None else z, scales)
+        self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", shard, level)
         self._tolerance = TOLERANCE[DTYPES[precision][0]]
         self._named = backend
         self.workload = Workload.of(self._problem)

@@ -8,7 +8,7 @@ from importlib import import_module
 import numpy as np
 
 from gpucg.backends.devices import BackendWarning, obstacle
-from gpucg_kernels import bits, sparse
+from gpucg_kernels import sparse
 from gpucg_kernels.arrays import on_device
 from gpucg_kernels.formulas import LINEAR, Profile, is_radial, measure
 from gpucg_kernels.problem import Engine, Form, Problem
@@ -58,9 +58,8 @@ class Workload:
         device, is_sparse = on_device(sparse.stored(problem.x)), problem.has_sparse_points
         if is_sparse and measure(problem.profile) == "manhattan":
             raise ValueError(sparse.NO_MANHATTAN)
-        blas_wins = not is_sparse and problem.x.shape[1] > (CUBLAS_FEATURES if device else _blas_features())
-        if blas_wins and not device and problem.shared_scale and not obstacle("numba"):
-            blas_wins = bits.common_level(problem.x, problem.columns) is None
+        wide = problem.x.shape[1] > (CUBLAS_FEATURES if device else _blas_features())
+        blas_wins = wide and not is_sparse and problem.bit_level is None
         return cls(problem.profile, device, is_sparse, blas_wins)
 
     @property

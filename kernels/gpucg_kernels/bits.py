@@ -4,19 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, round_up
-from gpucg_kernels.sparse import is_sparse, width
+from gpucg_kernels.arrays import Array, on_device, round_up
+from gpucg_kernels.sparse import is_sparse, stored, width
 
 WORD_BITS = 32
 CHUNK_VALUES = 2**18
 
 
-def common_level(x: Array, z: Array) -> float | None:
-    """The one value besides 0 that these host points hold. None if there are more, or if packing would not pay.
+def common_level(x: Array, z: Array, lengthscale: Array) -> float | None:
+    """The one value besides 0 that the points hold. None if there are more, or if packing would not serve.
 
-    It pays if the points fill a word and, where they are sparse, have a non-zero for each word.
+    It serves host points under one length scale that fill a word and, if sparse, have a non-zero for each word.
     """
-    if not WORD_BITS <= z.shape[1] <= WORD_BITS * width(z):
+    wide_enough = WORD_BITS <= z.shape[1] <= WORD_BITS * width(z)
+    if not wide_enough or on_device(stored(x)) or (lengthscale != lengthscale[0]).any():
         return None
     level = 0.0
     for points in (x,) if z is x else (x, z):

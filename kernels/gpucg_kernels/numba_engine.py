@@ -93,9 +93,9 @@ class NumbaEngine:
         rows = self.rows[top : round_up(bottom, ROWS)]
         first, first_mirrored, end = (-(-column // panel) for column in (left, mirror, right))
         column_bytes = (rows.shape[1] + 2 * len(v)) * dtype.itemsize
-        block_columns = (
-            min(SPARSE_COLUMNS, SPARSE_BYTES // column_bytes) if spec.sparse else CACHE_BYTES // column_bytes
-        )
+        block_columns = CACHE_BYTES // column_bytes
+        if spec.sparse:
+            block_columns = min(SPARSE_COLUMNS, SPARSE_BYTES // column_bytes)
         block = max(1, min(block_columns // panel, end - first))
         memory = Memory(
             rows,

@@ -9,7 +9,6 @@ from gpucg_kernels import bits, sparse
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.numba_tile import Encoding
 from gpucg_kernels.problem import Problem, median_point
-from gpucg_kernels.slopes import Slope
 
 
 class Operands(NamedTuple):
@@ -23,9 +22,7 @@ class Operands(NamedTuple):
 
 
 def operands(problem: Problem) -> Operands:
-    rate = problem.formula.rate
-    packable = problem.shared_scale and not isinstance(problem.profile, Slope)  # gradients need each feature's gap
-    level = bits.common_level(problem.x, problem.columns) if packable else None
+    rate, level = problem.formula.rate, problem.bit_level
     if level is None and problem.has_sparse_points:
         return _sparse(problem)
     if level is None:

@@ -52,6 +52,8 @@ class Problem:
     """The precision of the arithmetic."""
     form: Form
     shard: Shard = Shard()
+    bit_level: float | None = None
+    """Set if the CPU should pack the points into bits: they hold only 0 and this, and share one length scale."""
 
     @property
     def symmetric(self) -> bool:
@@ -70,13 +72,9 @@ class Problem:
         return trace(self.profile)
 
     @property
-    def shared_scale(self) -> bool:
-        return bool((self.lengthscale == self.lengthscale[0]).all())
-
-    @property
     def isotropic(self) -> bool:
         """Whether one weight serves all features, so that it can be applied after the sum over them."""
-        return self.form == "dot" or self.shared_scale
+        return self.form == "dot" or bool((self.lengthscale == self.lengthscale[0]).all())
 
     def weights(self, rate: float) -> Array:
         """Float64 factors w with Σ (w (x − z))² = rate · r², or the same of the Manhattan distance."""
