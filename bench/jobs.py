@@ -58,8 +58,8 @@ def diamonds(options: Namespace) -> Iterator[Row]:
         rows = pd.read_csv(CONFIGS / "diamonds.csv.gz").sample(10**6, replace=True, random_state=0)
         rows.to_csv(folder / "rows.csv", index=False)
         model = gpucg.load(folder / "model.npz")
-        points = model.model_.geometry(model.encoding_.transform(rows)).astype("f4")
-        K = gpucg.KernelOperator(points, model.model_.points.astype("f4"), kernel=model.kernel_)
+        points = model.model_.function.kernel.points(model.encoding_.transform(rows)).astype("f4")
+        K = gpucg.KernelOperator(points, model.model_.function.points.astype("f4"), kernel=model.kernel_)
         product = timed(partial(K.dot, model.dual_coef_))[0]
         whole = timed(partial(command, "predict", folder / "model.npz", folder / "rows.csv", "-o", folder / "out.csv"))[
             0

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpucg.backends.devices import BackendError as BackendError
     from gpucg.backends.devices import BackendWarning as BackendWarning
+    from gpucg.data.outliers import OutlierWarning as OutlierWarning
     from gpucg.estimators.classifier import KernelCGClassifier as KernelCGClassifier
     from gpucg.estimators.plots import plot_convergence as plot_convergence
     from gpucg.estimators.regressor import KernelCGRegressor as KernelCGRegressor
     from gpucg.estimators.storage import load as load
-    from gpucg.fitting.data import OutlierWarning as OutlierWarning
     from gpucg.fitting.dimension import effective_dimension as effective_dimension
     from gpucg.krylov.discrepancy import Discrepancy as Discrepancy
+    from gpucg.krylov.kernel_cg import kernel_cg as kernel_cg
     from gpucg.operators.kernel import KernelOperator as KernelOperator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
@@ -25,8 +26,9 @@ _HOMES = {
     "KernelCGClassifier": "estimators.classifier",
     "KernelCGRegressor": "estimators.regressor",
     "KernelOperator": "operators.kernel",
-    "OutlierWarning": "fitting.data",
+    "OutlierWarning": "data.outliers",
     "effective_dimension": "fitting.dimension",
+    "kernel_cg": "krylov.kernel_cg",
     "load": "estimators.storage",
     "plot_convergence": "estimators.plots",
 }

@@ -8,13 +8,13 @@ from mpi4py import MPI
 from sklearn.base import clone
 
 from gpucg import KernelCGRegressor
-from gpucg.fitting import model as model_module
-from gpucg.fitting import planning
+from gpucg.fitting import measuring, policy
+from gpucg.model import expansion
 from gpucg.runtime import mpi
 from tests.reference import problem
 
 comm, results = MPI.COMM_WORLD, {}
-model_module.SHARED_ENTRIES, mpi.GRACE_SECONDS = 0, 1
+expansion.SHARED_ENTRIES, mpi.GRACE_SECONDS = 0, 1
 X, y, Xt, _ = problem(1501)
 if sys.argv[1] == "fail":
     X[-1, 0] = np.nan  # only the last rank reads this row
@@ -28,7 +28,7 @@ for solver in ("plain", "preconditioned", "projected"):
 sampled = replace(KernelCGRegressor(solver="preconditioned", comm=comm).fit(X, y).plan_, rows=900)
 results["default sampled"] = KernelCGRegressor(solver=sampled, comm=comm).fit(X, y).predict(Xt)
 # Ranks measure different speeds, so they come to different plans before they take the leader's.
-planning.Planner._speed, planning.PLAIN_ROWS = (2e6, 1e12, 3e5)[comm.rank], 0
+measuring.HOST_SPEED, policy.PLAIN_ROWS = (4e7, 2e13, 6e6)[comm.rank], 0
 results["default at odd speeds"] = KernelCGRegressor(lengthscale=1, comm=comm).fit(*problem(4000)[:2]).predict(Xt)
 try:
     KernelCGRegressor(kernel="rbf", comm=comm).fit(X, y)

@@ -48,3 +48,9 @@ def paper_iterate(K, y, steps, euclidean=False):
         alpha = sum((c[i] * powers[i] for i in range(1, steps)), c[0] * y)
         r = y - Kn * alpha
         return np.array(list(alpha), float) / n, float(mpmath.sqrt(mpmath.fdot(r, r if euclidean else Kn * r) / n))
+
+
+def support(model, lengthscale=1.0):
+    """The rows that a model's coefficients belong to, if it was fitted with that length scale and no standardising."""
+    function = model.model_.function
+    return function.points * lengthscale + function.kernel.geometry.centre

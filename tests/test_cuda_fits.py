@@ -11,6 +11,7 @@ import pytest
 import gpucg
 from gpucg import Discrepancy, KernelCGClassifier, KernelCGRegressor
 from gpucg.fitting.plan import Plan
+from gpucg.solvers.preconditioned import Preconditioned
 from tests.reference import problem, relative, rmse
 from tests.standins import arrays
 
@@ -31,7 +32,7 @@ def test_fixed_steps_agree_with_the_cpu(cupy, backend):
         {"kernel": "auto"},
         {"solver": "preconditioned", "cv": 2},
         {"solver": "projected"},
-        {"solver": Plan("preconditioned", "cupy", "float64", "difference", shift=0.01, rank=32, leaf=100, rows=450)},
+        {"solver": Plan(Preconditioned(rank=32, leaf=100), "float64", ridge=0.01, rows=450)},
         {"method": "ridge", "lengthscale": 2},
         {"method": "pls", "lengthscale": 2},
     ],
@@ -70,7 +71,7 @@ def test_a_step_makes_one_small_transfer(stand_in, solver):
         )
         logs.append(list(arrays.transfers))
     assert len(logs[2]) - len(logs[1]) == 6
-    assert logs[2].count(3 * 11) == 10  # three numbers for each of the real run and its ten twins
+    assert logs[2].count(3 * 11) == 10  # three numbers for each of the real run and its ten folds
 
 
 def test_a_model_fitted_on_a_device_predicts_without_one(cupy, tmp_path):

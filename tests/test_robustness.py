@@ -10,7 +10,7 @@ import scipy.sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from gpucg import KernelCGRegressor, OutlierWarning
-from tests.reference import gram, problem, relative, rmse
+from tests.reference import gram, problem, relative, rmse, support
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -128,7 +128,7 @@ def test_layouts_and_types_give_one_model_and_inputs_stay_apart(make, random):
 def test_any_number_of_features(make, random, d):
     X, y = random.standard_normal((130, d)), random.standard_normal(130)
     model = make(lengthscale=d**0.5, stopping=2, standardize=False).fit(X, y)
-    points = model.model_.points * d**0.5 + model.model_.geometry.centre
+    points = support(model, d**0.5)
     assert relative(model.predict(X), gram("matern32", X, points, d**0.5) @ model.dual_coef_) < 1e-4
 
 

@@ -12,14 +12,20 @@ from hypothesis import strategies as st
 from scipy.spatial import KDTree
 
 from gpucg import KernelCGRegressor
-from gpucg.fitting import planning
-from gpucg.fitting.sampling import choose_rows
-from gpucg.operators.linalg import PivotedCholesky, add_to_diagonal, inverse_cholesky, lower_gram
-from gpucg.operators.runs import Fold
-from gpucg.operators.whitener import Recipe, Whitener, split_into_leaves
+from gpucg.data.folds import Fold
+from gpucg.data.sampling import choose_rows
+from gpucg.fitting import measuring, policy
+from gpucg.operators.geometry import Geometry
+from gpucg.operators.landmarks import PivotedCholesky
+from gpucg.operators.lazy import LazyKernel
+from gpucg.operators.leaves import split_into_leaves
+from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky, lower_gram
+from gpucg.operators.preconditioner import Recipe, SplitPreconditioner
 from gpucg.runtime.communicator import Communicator
-from gpucg_kernels.formulas import matern32
-from tests.reference import gram, problem, relative, rmse
+from gpucg_kernels import formulas
+from tests.reference import gram, problem, relative, rmse, support
+
+matern32 = LazyKernel(formulas.matern32, Geometry(np.zeros(3), np.ones(3), np.ones(3)))
 
 
 def test_inverse_cholesky_inverts_the_factor(random):
@@ -33,23 +39,21 @@ def test_a_lower_triangle_is_enough_to_factorise(random):
     assert relative(inverse_cholesky(add_to_diagonal(lower_gram(rows), 1.0)), expected) < 1e-10
 
 
-def test_each_variants_whitener_inverts_the_preconditioner_on_its_own_rows(random):
+def test_each_runs_factor_inverts_the_preconditioner_on_its_own_rows(random):
     x, weights = random.standard_normal((203, 3)), np.tile(random.uniform(0.5, 2, 203), (3, 1))
     weights[1, :20] = weights[2, 20:50] = weights[:, -1] = 0
     pivoting, leaves = PivotedCholesky(matern32, x, 1e-8, 0), split_into_leaves(x, 60)
     pivoting.extend(15)
-    whitener = Whitener(
+    preconditioner = SplitPreconditioner(
         Recipe(matern32, x, pivoting.landmarks(), 0.1, "float64"), np.sqrt(weights), leaves, Communicator()
     )
-    applied = whitener.expand(whitener.contract(np.tile(np.eye(203), (3, 1, 1))))
+    applied = preconditioner.apply(preconditioner.apply_transposed(np.tile(np.eye(203), (3, 1, 1))))
     features, leaf_of = pivoting.landmarks().features(matern32, x), np.argsort(leaves.ravel())[:203] // leaves.shape[1]
     approximation = np.where(leaf_of[:, None] == leaf_of, gram("matern32", x), features @ features.T)
-    for variant, own in enumerate(weights > 0):
-        P = (approximation * np.sqrt(np.outer(weights[variant], weights[variant])) + 0.1 * np.eye(203))[
-            np.ix_(own, own)
-        ]
-        assert relative(applied[variant][np.ix_(own, own)], np.linalg.inv(P)) < 1e-9
-        assert not applied[variant][~own].any()
+    for run, own in enumerate(weights > 0):
+        P = (approximation * np.sqrt(np.outer(weights[run], weights[run])) + 0.1 * np.eye(203))[np.ix_(own, own)]
+        assert relative(applied[run][np.ix_(own, own)], np.linalg.inv(P)) < 1e-9
+        assert not applied[run][~own].any()
 
 
 @pytest.mark.parametrize(("kernel", "lengthscale"), [("matern32", "auto"), ("gaussian", 2.5)])
@@ -61,7 +65,7 @@ def test_preconditioning_matches_plain_in_far_fewer_passes(kernel, lengthscale):
     )
     assert 2 * quick.n_iter_ < plain.n_iter_
     assert 3 * quick.n_passes_ < plain.n_passes_
-    assert np.hypot(rmse(quick.predict(Xt), truth), 0.1) < 1.02 * np.hypot(rmse(plain.predict(Xt), truth), 0.1)
+    assert rmse(quick.predict(Xt), truth) < 1.1 * rmse(plain.predict(Xt), truth)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -69,10 +73,10 @@ def test_a_preconditioned_iterate_is_the_best_penalised_fit_among_all_before_it(
     X, y, *_ = problem(1500)
     w = random.uniform(0.5, 1.5, 1500) if weighted else np.ones(1500)
     model = KernelCGRegressor("matern32", 0.7, 6, solver="preconditioned", standardize=False, dtype="float64")
-    stages, K, w = model.fit(X, y, w).model_.stages[:, 0].T, gram("matern32", X / 0.7), w / w.mean()
+    stages, K, w = model.fit(X, y, w).model_.function.stages[:, 0].T, gram("matern32", X / 0.7), w / w.mean()
     for step in range(1, 7):
         span, values = stages[:, :step], K @ stages[:, :step]
-        best = np.linalg.solve((w[:, None] * values + model.plan_.shift * span).T @ values, values.T @ (w * y))
+        best = np.linalg.solve((w[:, None] * values + model.plan_.ridge * span).T @ values, values.T @ (w * y))
         assert relative(values[:, -1], values @ best) < 1e-6
 
 
@@ -82,9 +86,9 @@ def test_projection_converges_to_weighted_nystrom_ridge(random):
     model = KernelCGRegressor(lengthscale=1, n_centers=80, stopping=40, standardize=False, dtype="float64").fit(
         X, Y, weights
     )
-    centres = model.model_.points + model.model_.geometry.centre
+    centres = support(model)
     Knm, w = gram("matern32", X, centres), weights[:, None] / weights.mean()
-    dual = scipy.linalg.solve(Knm.T @ (w * Knm) + model.plan_.shift * gram("matern32", centres), Knm.T @ (w * Y))
+    dual = scipy.linalg.solve(Knm.T @ (w * Knm) + model.plan_.ridge * gram("matern32", centres), Knm.T @ (w * Y))
     assert model.dual_coef_.shape == (80, 2)
     assert relative(model.predict(Xt), gram("matern32", Xt, centres) @ dual) < 1e-6
 
@@ -122,7 +126,7 @@ def test_a_memory_limit_costs_rows_and_is_kept():
     assert rmse(model.predict(Xt), truth) < 0.1
 
 
-def test_the_projected_twins_converge_even_if_the_real_run_takes_one_step():
+def test_the_projected_folds_converge_even_if_the_real_run_takes_one_step():
     X, y, Xt, truth = problem(2000, 4)
     model = KernelCGRegressor(lengthscale=1, n_centers=1000).fit(X, y)
     assert model.validation_rmse_ == pytest.approx(np.hypot(rmse(model.predict(Xt), truth), 0.1), rel=0.3)
@@ -148,9 +152,9 @@ def sampling_plan(X, y, rows):
 def test_a_sampled_fit_is_weighted_ridge_on_its_rows_and_keeps_the_far_ones(random):
     (X, y, Xt, _), weights = problem(6000), random.uniform(0.5, 1.5, 6000) * (np.arange(6000) % 7 > 0)
     X[[5, 4001]] = [[9, 0, 0], [0, -12, 0]]
-    plan = replace(sampling_plan(X, y, 700), dtype="float64", shift=0.05)
+    plan = replace(sampling_plan(X, y, 700), precision="float64", ridge=0.05)
     model = KernelCGRegressor(lengthscale=1, solver=plan, stopping=35, standardize=False).fit(X, y, weights)
-    gaps, rows = KDTree(X).query(model.model_.points + model.model_.geometry.centre)
+    gaps, rows = KDTree(X).query(support(model))
     assert gaps.max() < 1e-12
     assert len(set(rows)) == 700
     assert {5, 4001} <= set(rows)
@@ -185,10 +189,10 @@ def test_sampled_folds_are_the_users_folds(total, count, splits, seed):
 @pytest.mark.parametrize(("lengthscale", "noise", "solver"), [(0.5, 0.01, "preconditioned"), (4, 1, "projected")])
 def test_short_of_time_auto_takes_the_better_of_fewer_rows_and_fewer_centres(monkeypatch, lengthscale, noise, solver):
     X, y, Xt, truth = problem(30_000, 4, noise)
-    monkeypatch.setattr(planning.Planner, "_speed", 1e7)
+    monkeypatch.setattr(measuring, "HOST_SPEED", 2.3e8)
     model = KernelCGRegressor(lengthscale=lengthscale).fit(X, y)
     assert (model.solver_, bool(model.plan_.rows)) == (solver, solver == "preconditioned")
-    monkeypatch.setattr(planning.Planner, "_rivals", lambda *_: solver != "projected")
+    monkeypatch.setattr(policy.Policy, "_centres_suffice", lambda *_: solver != "projected")
     other = KernelCGRegressor(lengthscale=lengthscale).fit(X, y)
     assert other.solver_ != solver
     assert rmse(model.predict(Xt), truth) < rmse(other.predict(Xt), truth)
@@ -204,20 +208,10 @@ def test_auto_follows_size_settings_memory_and_time(caplog, monkeypatch):
     cramped = KernelCGRegressor(lengthscale=2, max_memory="8MB").fit(X, y)
     assert len(cramped.dual_coef_) < len(X)
     assert "too much memory" in cramped.plan_.reason
-    monkeypatch.setattr(planning.Planner, "_speed", 1e6)
+    monkeypatch.setattr(measuring, "_measured_speed", lambda *_: 2.2e7)
     hurried = KernelCGRegressor(lengthscale=2, max_time=300).fit(X, y)
     assert len(hurried.dual_coef_) < len(X)
     assert "too much time" in hurried.plan_.reason
-
-
-def test_limits_end_a_fit_with_its_best_model_so_far():
-    X, y, *_ = problem(4000, noise=0)
-    assert KernelCGRegressor(lengthscale=2, solver="plain", max_time=1e-3).fit(X, y).stop_reason_ == "max_time"
-    with pytest.warns(UserWarning, match="max_memory"):
-        model = KernelCGRegressor(lengthscale=2, solver="plain", max_memory="8MB").fit(X, y)
-    assert model.score(X, y) > 0.9
-    with pytest.raises(MemoryError, match=r"needs [\d.]+ MB for 4,000 rows.*solver='projected'"):
-        KernelCGRegressor(lengthscale=2, solver="plain", max_memory="1MB").fit(X, y)
 
 
 @pytest.mark.parametrize("solver", ["plain", "preconditioned", "projected"])

@@ -42,7 +42,9 @@ def test_a_saved_model_comes_back_whole(tmp_path, model, data):
     loaded = gpucg.load(tmp_path / "model")
     assert type(loaded) is type(model)
     assert vars(loaded).keys() == vars(model).keys()
-    for name in vars(model).keys() - {"model_", "_facts", "dtype"}:
+    fitted = {name for name in dir(model) if name.endswith("_") and not name.startswith("_") and hasattr(model, name)}
+    assert len(fitted) > 12
+    for name in (fitted | vars(model).keys()) - {"model_", "dtype"}:
         np.testing.assert_equal(getattr(loaded, name), getattr(model, name), err_msg=name)
     np.testing.assert_equal(list(loaded.staged_predict(data[0])), list(model.staged_predict(data[0])))
     np.testing.assert_equal(loaded.predict(data[0]), model.predict(data[0]))
@@ -61,7 +63,7 @@ def test_a_version_1_file_still_opens():
     model, expected = gpucg.load(FIXTURE), pd.read_csv(FIXTURE.with_suffix(".csv"))
     np.testing.assert_allclose(model.predict(expected), expected.prediction, atol=1e-6)
     np.testing.assert_allclose(model.predict_interval(expected)[1], expected.upper, atol=1e-6)
-    assert model.model_.geometry.mixing is not None
+    assert model.model_.function.kernel.geometry.mixing is not None
     assert len(list(model.staged_predict(expected))) == model.n_iter_
 
 
@@ -74,7 +76,7 @@ def rewritten(path, header=None, **changes):
 
 def test_bad_files_are_refused_by_cause(tmp_path):
     for header, changes, message in [
-        ({"version": 2}, {}, "version 2, which is newer"),
+        ({"version": 3}, {}, "version 3, which is newer"),
         ({}, {"offset": np.array([np.nan])}, "'offset' is not finite"),
         ({}, {"scale": np.ones(2)}, "'scale' has an unexpected"),
         ({}, {"offset": np.array([print], object)}, "Object arrays"),

@@ -33,7 +33,7 @@ class KernelCGClassifier(ClassifierMixin, KernelCG):  # type: ignore[misc]
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """The predictions after each step."""
-        return (self._labels(values, X) for values in self._sums(X, staged=True))
+        return (self._labels(values, X) for values in self._staged_values(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy, for arrays on any device."""
@@ -46,18 +46,18 @@ class KernelCGClassifier(ClassifierMixin, KernelCG):  # type: ignore[misc]
             return self.classes_[to_host(best)]
         return like(namespace(best).asarray(self.classes_)[best], X)
 
-    def _encode(self, y: Any) -> Array:
+    def _targets(self, y: Any) -> tuple[Array, Array]:
         labels = column_or_1d(to_host(y), warn=True)
         require_finite(labels, "y")
         if labels.dtype != object:
             check_classification_targets(labels)
         try:
-            self.classes_, codes = np.unique(labels, return_inverse=True)
+            classes, codes = np.unique(labels, return_inverse=True)
         except TypeError as error:
             raise ValueError(f"y has missing labels, or labels of mixed types: {error}") from error
-        if labels.dtype == object and not isinstance(self.classes_[0], str):
-            check_classification_targets(np.array(self.classes_.tolist()) if np.isreal(self.classes_[0]) else [0])
-        if len(self.classes_) < 2:
-            raise ValueError(f"y has only one class, {self.classes_[0]!r}, but a classifier needs at least 2")
-        indicators = np.where(codes[:, None] == np.arange(len(self.classes_)), np.int8(1), np.int8(-1))
-        return indicators[:, 1] if len(self.classes_) == 2 else indicators
+        if labels.dtype == object and not isinstance(classes[0], str):
+            check_classification_targets(np.array(classes.tolist()) if np.isreal(classes[0]) else [0])
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes[0]!r}, but a classifier needs at least 2")
+        indicators = np.where(codes[:, None] == np.arange(len(classes)), np.int8(1), np.int8(-1))
+        return indicators[:, 1] if len(classes) == 2 else indicators, classes

@@ -29,7 +29,7 @@ class KernelCGRegressor(RegressorMixin, KernelCG):  # type: ignore[misc]
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """The predictions after steps 1, 2, …, `n_iter_`."""
-        return (like(values, X) for values in self._sums(X, staged=True))
+        return (like(values, X) for values in self._staged_values(X))
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
         """Lower and upper bounds that hold a new target with probability `coverage`, from the held-out residuals."""
@@ -46,10 +46,10 @@ class KernelCGRegressor(RegressorMixin, KernelCG):  # type: ignore[misc]
         )
         return float(r2_score(y, predicted, sample_weight=weight))
 
-    def _encode(self, y: Any) -> Array:
+    def _targets(self, y: Any) -> tuple[Array, None]:
         if not on_device(y):
             y = check_array(y, ensure_2d=False, ensure_all_finite=False, estimator=self, input_name="y")
-        return numbers(y, "y", (1, 2))
+        return numbers(y, "y", (1, 2)), None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

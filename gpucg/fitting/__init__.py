@@ -1,1 +1,1 @@
-"""From settings and data to a model."""
+"""The fit, stage by stage, and the policy that picks its solver."""

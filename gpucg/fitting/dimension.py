@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from gpucg.backends.devices import Backend, array_module
-from gpucg.backends.guard import Product
-from gpucg.krylov.iterates import ridge
+from gpucg.krylov.iterates import ridge_regression
 from gpucg.krylov.lanczos import Lanczos
-from gpucg.operators.full import FullSystem
+from gpucg.operators.geometry import Geometry
 from gpucg.operators.inputs import checked_lengthscale, find_profile, numbers, require_finite
-from gpucg.operators.linalg import PivotedCholesky
-from gpucg.operators.runs import Runs
-from gpucg.runtime.communicator import Communicator
-from gpucg_kernels.arrays import Array, move, namespace, to_host
-from gpucg_kernels.dense import diagonal
+from gpucg.operators.landmarks import PivotedCholesky
+from gpucg.operators.lazy import LazyKernel
+from gpucg.operators.protocols import Kernel
+from gpucg_kernels.arrays import Array, beside, move, namespace, to_host
 from gpucg_kernels.formulas import Profile, is_radial
 from gpucg_kernels.threads import serial_blas
 
@@ -71,39 +69,38 @@ def effective_dimension(
         lambdas = to_host(numbers(lambdas, "lambdas", (0, 1))).astype(float).ravel()
         if not (np.isfinite(lambdas) & (lambdas > 0)).all():
             raise ValueError("lambdas must be positive")
-    xp = array_module(backend)
-    points = move(points, xp).astype(float)
-    points -= points[0] * is_radial(profile)
-    points /= xp.asarray(checked_lengthscale(lengthscale, points.shape[1]))
-    with serial_blas():
-        return estimate_dimension(points, profile, lambdas, backend, random_state)
+    features = points.shape[1]
+    centre = to_host(points[0]).astype(float) * is_radial(profile)
+    lazy = LazyKernel(profile, Geometry(centre, np.ones(features), checked_lengthscale(lengthscale, features)))
+    with beside(points), serial_blas():
+        return estimate_dimension(
+            lazy.points(move(points, array_module(backend))), lazy, lambdas, backend, random_state
+        )
 
 
 def estimate_dimension(
-    points: Array, profile: Profile, lambdas: Array | None, backend: str, seed: int
+    points: Array, kernel: Kernel, lambdas: Array | None, backend: str, seed: int
 ) -> EffectiveDimension:
     """The exact N of a low-rank approximation, plus random probes of what that leaves out."""
     xp, random = namespace(points), np.random.default_rng(seed)
-    kappa = float(diagonal(profile, points).max()) or 1.0
+    kappa = float(kernel.diagonal(points).max()) or 1.0
     points = points[xp.asarray(random.permutation(len(points))[:MAX_ROWS])]
     rows = len(points)
     lambdas = kappa * np.geomspace(1, 1 / rows, 16) if lambdas is None else lambdas
-    shifts, probes = rows * lambdas, random.choice([-1.0, 1.0], (rows, PROBES))
+    ridges, probes = rows * lambdas, random.choice([-1.0, 1.0], (rows, PROBES))
 
-    pivoting = PivotedCholesky(profile, points, 1e-10, seed)
+    pivoting = PivotedCholesky(kernel, points, 1e-10, seed)
     pivoting.extend(RANK)
     values, vectors = np.linalg.eigh(to_host(pivoting.factor @ pivoting.factor.T))
-    inverse = 1 / (values.clip(0)[:, None] + shifts)
+    inverse = 1 / (values.clip(0)[:, None] + ridges)
     probed = ((vectors.T @ to_host(pivoting.factor @ xp.asarray(probes))) ** 2).mean(axis=1)
     correction = (values.clip(0) - probed) @ inverse
 
-    product = Product(points, None, profile, 1.0, backend, "auto" if shifts.min() > 0.01 * kappa else "float64")
-    lanczos = Lanczos(
-        FullSystem(product, product.route.dtype, Runs(xp, probes, np.zeros(PROBES), None, ()), Communicator())
-    )
-    for iterate in islice(ridge(lanczos, xp.asarray(shifts)), 1, MAX_STEPS):
-        # zᵀK(K + shift)⁻¹z = ‖z‖² − shift · zᵀu, with an error of at most the squared residual.
-        estimate = rows - shifts * rows**0.5 * to_host(iterate.coefficients[0, :, :, 0].mean(axis=0)) + correction
+    product = kernel.operator(points, None, backend, "auto" if ridges.min() > 0.01 * kappa else "float64")
+    lanczos = Lanczos(lambda v: product(v[0])[None], xp.asarray(probes.T.copy())[None], product.route.dtype)
+    for iterate in islice(ridge_regression(lanczos, xp.asarray(ridges)), 1, MAX_STEPS):
+        # zᵀK(K + ridge)⁻¹z = ‖z‖² − ridge · zᵀu, with an error of at most the squared residual.
+        estimate = rows - ridges * rows**0.5 * to_host(iterate.coefficients[0, :, :, 0].mean(axis=0)) + correction
         if (to_host((iterate.residual[0] ** 2).mean(axis=0)) <= 0.005 * estimate).all() or not iterate.fresh.any():
             break
     return EffectiveDimension(lambdas, estimate, kappa)

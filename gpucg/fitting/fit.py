@@ -1,113 +1,90 @@
-"""The one fit routine: plan, solve, and try again with more centres or more precision while that helps."""
+"""The fit, from top to bottom."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpucg.fitting.attempt import Outcome, attempt
-from gpucg.fitting.centres import Centres
+from gpucg.data.folds import Fold, draw_folds
+from gpucg.data.rows import Data
+from gpucg.data.runs import Runs, Targets
+from gpucg.fitting.attempt import Attempt
+from gpucg.fitting.measuring import make_policy
 from gpucg.fitting.plan import Plan
-from gpucg.fitting.planning import Planner
-from gpucg.fitting.rules import Stop
-from gpucg.fitting.settings import precision
-from gpucg.fitting.task import Task
-from gpucg.krylov.stopping import StopReason, last_gain
-from gpucg_kernels.arrays import Array, to_host
-from gpucg_kernels.dense import exact_block
+from gpucg.fitting.policy import Policy
+from gpucg.fitting.refinement import Refinement
+from gpucg.fitting.report import Report, make_report
+from gpucg.fitting.rules import Rules, fill_in_discrepancy
+from gpucg.fitting.settings import Settings
+from gpucg.krylov.discrepancy import Discrepancy
+from gpucg.metric.learning import learn_kernel
+from gpucg.model.expansion import Expansion
+from gpucg.model.model import Model
+from gpucg.runtime.runtime import Runtime
+from gpucg.solvers.problem import Problem
+from gpucg.solvers.spectrum import Spectrum
+from gpucg_kernels.arrays import Array
 
-WORTH_MORE_CENTRES = 0.99
-"""Doubling goes on while it takes the held-out mean squared error below this fraction."""
+FEWEST_RESIDUALS = 20
+"""Only the first fold is unseen by the length scales, so it alone gives intervals if it has this many rows."""
 
 
 @dataclass(frozen=True)
-class Result:
-    outcome: Outcome
-    passes: int
-    stop: Stop
+class Planned:
+    problem: Problem
+    policy: Policy
+    plan: Plan
+
+    @property
+    def memory(self) -> int:
+        """The bytes that a usual number of passes would take."""
+        return self.plan.memory(self.policy.shape).after(self.plan.solver.usual_passes)
 
 
-class Fit:
-    def __init__(self, task: Task) -> None:
-        self.task, self.centres, self.stop = task, Centres(task), Stop(task)
-        self.planner, self.passes = Planner(task, self.centres), 0
-
-    def first_plan(self) -> Plan:
-        self.task.geometry  # noqa: B018 - learned, or recalled, ahead of the plan so that the journal keeps one order
-        plan = self._decide(self.planner.first)
-        assert plan is not None
-        return plan
-
-    def run(self) -> Result:
-        settings, best = self.task.settings, self._attempt(self.first_plan())
-        if not isinstance(settings.solver, Plan):
-            if best.plan.n_centers and settings.n_centers == "auto" and self.task.runs.folds:
-                best = self._grow(best)
-            if precision(settings) == "auto" and best.plan.dtype == "float32":
-                best = self._sharpen(best)
-        return Result(best, self.passes, self.stop)
-
-    def _grow(self, best: Outcome) -> Outcome:
-        latest = best
-        while len(latest.points) == latest.plan.n_centers:  # with fewer, the kernel has no more to give
-            if not (plan := self._decide(partial(self.planner.larger, latest.plan))):
-                break
-            latest = self._attempt(plan)
-            ratio = _ratio(latest, best)
-            best = latest if ratio < 1 else best
-            if ratio > WORTH_MORE_CENTRES:
-                break
-        return best
-
-    def _sharpen(self, best: Outcome) -> Outcome:
-        plan = self._decide(lambda: self.planner.in_float64(best.plan, self._harm_of_rounding(best)))
-        if not plan:
-            return best
-        again = self._attempt(plan)
-        cut_short = any(c.reason in (StopReason.MAX_TIME, StopReason.MAX_MEMORY) for c in again.solution.choices)
-        return best if cut_short and _ratio(again, best) >= 1 else again
-
-    def _harm_of_rounding(self, outcome: Outcome) -> float:
-        """The fraction that float32 adds to the squared error, or infinity if it ended a recursion that was gaining."""
-        task, solution = self.task, outcome.solution
-        validated = task.settings.stopping == "auto" and task.runs.folds
-        for choice, history in ((solution.choices[p], solution.histories[p]) for p in outcome.kept):
-            alive, gained = history.fresh[:, :, choice.shift].all(axis=1), last_gain(history.error[:, choice.shift])
-            wanted_more = 0 < gained >= (alive.sum() - 3) / 1.25 if validated else choice.reason == StopReason.BREAKDOWN
-            # With a ridge the system is definite, so only rounding can end it before it has converged.
-            wanted_more |= outcome.plan.shift > 0 and history.residual[-1].max() > 1e-4 * history.residual[0].max()
-            if not alive[-1] and history.residual[0].any() and wanted_more:
-                return np.inf
-        if task.profile is None:
-            return 0.0
-        rows, coefficients = task.sample.x[:32], task.xp.asarray(solution.coefficients[outcome.kept])
-        rounded = task.product(rows, outcome.points, "auto")(coefficients)
-        exact: Array = sum(
-            coefficients[:, start : start + 2**16]
-            @ exact_block(task.profile, rows, outcome.points[start : start + 2**16]).T
-            for start in range(0, len(outcome.points), 2**16)
-        )
-        blur, signal = (to_host((values**2).mean(axis=1)) for values in (rounded - exact, exact))
-        # With no held-out error to compare with, the model should be exact to about four digits.
-        error = outcome.errors[outcome.kept] if validated else 2e-6 * signal
-        return float((blur / np.maximum(error, 1e-300)).max())
-
-    def _attempt(self, plan: Plan) -> Outcome:
-        outcome = attempt(self.task, plan, self.centres, self.stop)
-        self.passes += outcome.solution.passes
-        return outcome
-
-    def _decide(self, decision: Callable[[], Plan | None]) -> Plan | None:
-        fields = self.task.decide(lambda: (plan := decision()) and plan.as_dict())
-        return Plan(**fields) if fields else None
+def fit(data: Data, settings: Settings, runtime: Runtime) -> tuple[Model, Report]:
+    planned = plan_fit(data, settings, runtime)
+    problem = planned.problem
+    offset = data.mean_target(runtime.comm) if settings.kernel.standardize else np.zeros(data.y.shape[1])
+    rules = _rules(settings, problem, offset, runtime)
+    refinement = Refinement(problem, offset, rules, planned.policy, runtime)
+    best = refinement.attempt(planned.plan)
+    if settings.plan is None:
+        best = refinement.refined(best)
+    best = replace(best, plan=replace(best.plan, effort=planned.plan.effort))
+    return _model(problem, best, offset, settings), make_report(best, rules, data)
 
 
-def _ratio(new: Outcome, old: Outcome) -> float:
-    """Of held-out squared errors. The worst thousandth are clipped, or the luck of one outlier would decide."""
-    if not old.runs.folds:
-        return 1.0
-    squares = [outcome.solution.residuals[:, outcome.kept] ** 2 for outcome in (new, old)]
-    cap, weights = np.quantile(squares[1][1:], 0.999, axis=(0, 2))[:, None], old.runs.held_weights[:, None]
-    after, before = ((np.minimum(values, cap) * weights).sum(axis=(0, 2)) + 1e-300 for values in squares)
-    return float(np.mean(after / before))
+def plan_fit(data: Data, settings: Settings, runtime: Runtime) -> Planned:
+    """Every stage before the first pass over the kernel."""
+    given = settings.plan
+    folds = _folds(data, settings, runtime)
+    effort = None if given is None else given.effort
+    learned, sample = learn_kernel(settings.kernel, data, folds, settings.seed, effort, runtime)
+    spectrum = Spectrum(learned.kernel, data, sample, settings.seed)
+    problem = Problem(learned.kernel, data, Runs.of(data, folds, runtime.xp), spectrum)
+    policy = make_policy(problem, settings, learned.ridge, runtime)
+    plan = runtime.decide("plan", Plan, lambda: policy.first() if given is None else policy.following(given))
+    return Planned(problem, policy, replace(plan, effort=learned.effort))
+
+
+def _folds(data: Data, settings: Settings, runtime: Runtime) -> tuple[Fold, ...]:
+    if settings.cv is None and not settings.stopping.validates:
+        return ()
+    return runtime.decide(
+        "folds", tuple[Fold, ...], lambda: draw_folds(settings.cv, data, settings.seed, settings.classes)
+    )
+
+
+def _rules(settings: Settings, problem: Problem, offset: Array, runtime: Runtime) -> Rules:
+    rule = settings.stopping.rule
+    if not isinstance(rule, Discrepancy):
+        return Rules(settings.stopping, [])
+    return Rules(settings.stopping, fill_in_discrepancy(rule, problem, Targets(problem.data.y, offset), runtime))
+
+
+def _model(problem: Problem, best: Attempt, offset: Array, settings: Settings) -> Model:
+    solution, residuals = best.solution, best.solution.residuals
+    first_fold = int((best.runs.held_weights[:2] > 0).sum())
+    if settings.kernel.learns_scales and first_fold >= FEWEST_RESIDUALS:
+        residuals = residuals[:first_fold]
+    function = Expansion(problem.kernel, solution.support, solution.coefficients, solution.route.dtype, solution.stages)  # type: ignore[arg-type]
+    return Model(function, offset, residuals)

@@ -1,101 +1,76 @@
 """What `method`, `stopping` and `alpha` mean for the loop."""
 
-import warnings
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpucg.data.runs import Targets
 from gpucg.fitting.dimension import estimate_dimension
 from gpucg.fitting.plan import Plan
-from gpucg.fitting.settings import fixed_ridge
-from gpucg.fitting.task import Task
+from gpucg.fitting.settings import StoppingRequest
 from gpucg.krylov.discrepancy import Discrepancy
-from gpucg.krylov.iterates import conjugate_gradient, partial_least_squares, penalised_least_squares, ridge
-from gpucg.krylov.solve import Method
-from gpucg.krylov.stopping import Converged, FixedSteps, Rule, Threshold, cross_validated, settled
-from gpucg.operators.runs import Runs
+from gpucg.krylov.loop import DEFAULT_MAX_ITER
+from gpucg.krylov.stopping import Converged, FixedSteps, Rule, Threshold
+from gpucg.metric.ridge import RIVAL_FACTORS, given_ridge, ridge_path
+from gpucg.runtime.runtime import Runtime
+from gpucg.solvers.problem import Problem, Stopping
 from gpucg_kernels.arrays import Array, to_host
-from gpucg_kernels.dense import diagonal
 
-DEFAULT_MAX_ITER = 1000
 DEFAULT_TOLERANCE = {"float32": 1e-7, "float64": 1e-11}
-RIDGE_FACTORS = (1.0, 0.1, 0.3, 3.0, 10.0)
-"""Multiples of the plan's ridge that the preconditioned solver's basis serves too, at no cost in passes."""
 
 
-class Stop:
-    def __init__(self, task: Task) -> None:
-        self.task, self.settings = task, task.settings
-        stopping = task.settings.stopping
-        self.steps = None if isinstance(stopping, (str, Discrepancy)) else int(stopping)
-        self.tries_ridges = stopping == "auto" and task.settings.method == "cg" and bool(task.runs.folds)
-        self.most_steps = task.settings.max_iter or max(DEFAULT_MAX_ITER, self.steps or 0)
-        if task.settings.method != "ridge" and task.settings.alpha not in ("auto", None):
-            warnings.warn(
-                "alpha has no effect unless method='ridge': the other methods stop early instead", stacklevel=5
-            )
-        if isinstance(stopping, Discrepancy):
-            stopping.check(len(task.data.y), bool(task.runs.unlabelled))
+def fill_in_discrepancy(given: Discrepancy, problem: Problem, targets: Targets, runtime: Runtime) -> list[Discrepancy]:
+    """For each target, the user's constants with those that were left open estimated."""
+    labelled, unlabelled = problem.runs.labelled, bool(problem.runs.unlabelled)
+    given.check(labelled, unlabelled)
+    if given.s is None or given.D is None:
 
-    def method(self, plan: Plan) -> Method:
-        if self.settings.method == "ridge" and plan.solver == "plain":
-            return partial(ridge, shifts=self.task.xp.asarray(self.alphas / self.task.data.mean_weight))
-        if self.settings.method == "cg" and plan.solver == "preconditioned":
-            factors = RIDGE_FACTORS if self.tries_ridges else RIDGE_FACTORS[:1]
-            return partial(penalised_least_squares, shifts=self.task.xp.asarray(factors) * plan.shift)
-        # On the centres, the Euclidean norm of the residual is the paper's norm.
-        return conjugate_gradient if self.settings.method == "cg" and plan.solver == "plain" else partial_least_squares
+        def estimate() -> tuple[float, float]:
+            found = estimate_dimension(problem.points, problem.kernel, None, runtime.backend, problem.spectrum.seed)
+            return found.bound(exponent)
 
-    def scales(self, runs: Runs) -> Array:
-        """The paper's norms are ‖r‖²_Kn = rᵀK r / n² and ‖r‖² = rᵀr / n, each with its own run's n."""
-        return runs.counts if self.settings.method == "cg" else np.sqrt(runs.counts)
+        exponent = given.s
+        s, D = runtime.decide("dimension", tuple[float, float], estimate)
+        given = replace(given, s=s, D=given.D or D)
+        given.check(labelled, unlabelled)
+    highest, lowest = to_host(targets.y.max(axis=0)), to_host(targets.y.min(axis=0))
+    bounds = np.maximum(highest - targets.offset, targets.offset - lowest)
+    return [replace(given, M=given.M or float(bound) or 1.0) for bound in bounds]
 
-    def rules(self, plan: Plan, problems: int) -> list[Rule]:
-        rule: Rule
+
+@dataclass(frozen=True)
+class Rules:
+    request: StoppingRequest
+    constants: list[Discrepancy]
+    """One for each target under a `Discrepancy`, and otherwise none."""
+
+    def under(self, plan: Plan, problem: Problem, dtype: str) -> Stopping:
+        request, rule = self.request, self.request.rule
+        most_steps = request.most_steps or max(DEFAULT_MAX_ITER, rule if isinstance(rule, int) else 0)
+        rules, ridges = self._rules(problem, dtype), self._ridges(plan, problem)
+        return Stopping(request.method, rules, ridges, most_steps, plan.last_step)
+
+    def _rules(self, problem: Problem, dtype: str) -> list[Rule] | None:
+        request, targets = self.request, problem.data.y.shape[1]
         if self.constants:
-            return [Threshold(c.threshold(len(self.task.data.y), self.kappa)) for c in self.constants]
-        if self.steps is not None:
-            rule = FixedSteps(self.steps)
-        elif self.settings.method == "ridge":
-            rule = Converged(DEFAULT_TOLERANCE[plan.dtype] if self.settings.tol == "auto" else float(self.settings.tol))
-        elif not self.task.runs.folds:  # a single row
-            rule = FixedSteps(1)
-        else:
-            rule = cross_validated if plan.solver == "plain" else settled
-        return [rule] * problems
+            kappa = _largest_diagonal(problem)
+            return [Threshold(constants.threshold(problem.runs.labelled, kappa)) for constants in self.constants]
+        if isinstance(request.rule, int):
+            return [FixedSteps(request.rule)] * targets
+        if request.method == "ridge":
+            return [Converged(request.tolerance or DEFAULT_TOLERANCE[dtype])] * targets
+        return None if problem.runs.folds else [FixedSteps(1)] * targets  # a single row has no folds
 
-    @cached_property
-    def alphas(self) -> Array:
-        """The ridge path, descending, in scikit-learn's units."""
-        if fixed_ridge(self.settings):
-            return np.array([self.settings.alpha], float)
-        top = np.ceil(np.log10(self.kappa * self.task.data.mean_weight * self.task.size.rows))
-        return 10 ** np.arange(top, np.log10(self.kappa * self.task.data.mean_weight) - 7.1, -0.25)
+    def _ridges(self, plan: Plan, problem: Problem) -> Array:
+        request, mean_weight, rows = self.request, problem.data.mean_weight, problem.runs.rows
+        if request.alpha is not None:
+            return np.array([given_ridge(request.alpha, mean_weight, rows).value])
+        if request.method == "ridge":
+            return ridge_path(_largest_diagonal(problem), mean_weight, rows)
+        rivals = plan.solver.serves_other_ridges and request.validates and problem.runs.folds
+        return plan.ridge * (RIVAL_FACTORS if rivals else np.ones(1))
 
-    @cached_property
-    def kappa(self) -> float:
-        """The largest k(x, x)."""
-        task = self.task
-        return (
-            float((task.data.X.diagonal() if task.profile is None else diagonal(task.profile, task.points)).max())
-            or 1.0
-        )
 
-    @cached_property
-    def constants(self) -> list[Discrepancy]:
-        """Per target, the user's Discrepancy with what it left open filled in. Empty under the other rules."""
-        task, given = self.task, self.settings.stopping
-        if not isinstance(given, Discrepancy):
-            return []
-        if given.s is None or given.D is None:
-            profile, exponent = task.profile, given.s
-            if profile is None:
-                raise ValueError("With kernel='precomputed', Discrepancy needs s and D")
-            estimate = partial(estimate_dimension, task.points, profile, None, self.settings.backend, task.seed)
-            s, D = task.decide(lambda: estimate().bound(exponent))
-            given = replace(given, s=s, D=given.D or D)
-            given.check(len(task.data.y), bool(task.runs.unlabelled))
-        y, offset = task.data.y, task.runs.offset
-        bounds = np.maximum(to_host(y.max(axis=0)) - offset, offset - to_host(y.min(axis=0)))
-        return [replace(given, M=given.M or float(bound) or 1.0) for bound in bounds]
+def _largest_diagonal(problem: Problem) -> float:
+    """κ"""
+    return float(problem.kernel.diagonal(problem.points).max()) or 1.0

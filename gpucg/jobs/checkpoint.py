@@ -2,76 +2,70 @@
 
 import time
 import zipfile
-from collections import defaultdict, deque
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from gpucg.files import replacing
-from gpucg.fitting.journal import Entry
-from gpucg.runtime.communicator import Communicator
+from gpucg.runtime.journal import Entry, ReplayError
+from gpucg_kernels.arrays import to_host
 
 MOST_PENDING_BYTES = 2**28
+SEPARATOR = "|"
+"""Between an entry's key and the name of one of its arrays."""
+UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile)
 
 
 class Checkpoint:
-    """Only the communicator's leader touches the files, so a job may resume with any number of ranks."""
+    """Only the leading rank touches the files, so a job may resume with any number of ranks."""
 
-    def __init__(self, folder: Path, seconds: float, communicator: Communicator) -> None:
-        self.folder, self.seconds, self.communicator = folder, seconds, communicator
+    def __init__(self, folder: Path, seconds: float) -> None:
+        self.folder, self.seconds = folder, seconds
+        self._places: dict[str, Path] | None = None
         self._segments = 0
-        self._unread: deque[Entry] = deque()
-        self._read: list[Entry] = []
-        self._pending: list[Entry] = []
-        self._replaying, self._saved = True, time.monotonic()
+        self._pending: dict[str, Entry] = {}
+        self._saved = time.monotonic()
 
-    def recall(self, compute: Callable[[], Entry]) -> Entry:
-        if self._replaying:
-            if (entry := self.communicator.decide(self._next)) is not None:
-                return entry
-            self._stop_replaying()
-        entry = compute()
-        if self.communicator.leads:
-            self._pending.append(entry)
-            size = sum(array.nbytes for pending in self._pending for array in pending.values())
-            # Decisions are saved at once: they may depend on timing, so they could come out otherwise next time.
-            if "json" in entry or time.monotonic() - self._saved >= self.seconds or size > MOST_PENDING_BYTES:
-                self.save()
-        return entry
+    def find(self, key: str) -> Entry | None:
+        try:
+            if self._places is None:
+                self._places = self._index()
+            if key not in self._places:
+                return None
+            with open(self._places[key], "rb") as file, np.load(file, allow_pickle=False) as segment:
+                start = key + SEPARATOR
+                return {name.removeprefix(start): segment[name] for name in segment if name.startswith(start)}
+        except UNREADABLE as error:
+            raise ReplayError("it is damaged, or was written by another version") from error
 
-    def rewind(self) -> None:
-        if self._replaying and self.communicator.leads:
-            self._segments, self._pending = self._segments - 1, self._read[:-1]
-        self._stop_replaying()
+    def record(self, key: str, entry: Entry, urgent: bool) -> None:
+        self._pending[key] = {name: to_host(array.copy()) for name, array in entry.items()}
+        size = sum(array.nbytes for pending in self._pending.values() for array in pending.values())
+        if urgent or time.monotonic() - self._saved >= self.seconds or size > MOST_PENDING_BYTES:
+            self.save()
 
     def save(self) -> None:
         """Safe to call from a signal handler, even one that interrupts it: the same segment is written again."""
         if pending := self._pending:
-            arrays = {f"{index}.{name}": array for index, entry in enumerate(pending) for name, array in entry.items()}
+            arrays = {key + SEPARATOR + name: array for key, entry in pending.items() for name, array in entry.items()}
             with replacing(self._path(self._segments)) as file:
                 np.savez(file, **arrays)
-            self._segments, self._pending, self._saved = self._segments + 1, [], time.monotonic()
+            self._segments, self._pending, self._saved = self._segments + 1, {}, time.monotonic()
+
+    def clear(self) -> None:
+        for path in sorted(self.folder.glob("*.npz"), reverse=True):
+            path.unlink()
+        self._places, self._segments, self._pending = {}, 0, {}
 
     def _path(self, segment: int) -> Path:
         return self.folder / f"{segment:06}.npz"
 
-    def _next(self) -> Entry | None:
-        if not self._unread:
-            entries: dict[str, Entry] = defaultdict(dict)
-            try:
-                with open(self._path(self._segments), "rb") as file:
-                    for key, array in np.load(file, allow_pickle=False).items():
-                        index, name = key.split(".")
-                        entries[index][name] = array
-            except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):  # what is damaged is computed again
-                return None
-            self._segments, self._unread, self._read = self._segments + 1, deque(entries.values()), []
-        self._read.append(self._unread.popleft())
-        return self._read[-1]
-
-    def _stop_replaying(self) -> None:
-        self._replaying, self._read = False, []
-        for path in sorted(self.folder.glob("*.npz"), reverse=True) if self.communicator.leads else ():
-            if path >= self._path(self._segments):
-                path.unlink()
+    def _index(self) -> dict[str, Path]:
+        places = {}
+        self._segments = len(list(self.folder.glob("*.npz")))
+        for path in map(self._path, range(self._segments)):
+            with zipfile.ZipFile(path) as segment:
+                for name in segment.namelist():
+                    key, _ = name.split(SEPARATOR)
+                    places[key] = path
+        return places

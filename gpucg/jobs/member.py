@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpucg.jobs.folder import Folder
 from gpucg.jobs.predicting import prediction_columns
 from gpucg.jobs.schema import Job
 from gpucg.jobs.scoring import baselines, relevance, scores
+from gpucg.runtime.journal import ReplayError
 from gpucg.runtime.mpi import communicator_of
 from gpucg.tables.writing import write_csv
 
@@ -32,11 +34,17 @@ def run_member(
         notes.append(str(message))
         say(f"Warning: {message}")
 
-    estimator.journal = checkpoint = Checkpoint(folder.checkpoint, job.checkpoint_seconds, communicator)
+    estimator.journal = checkpoint = Checkpoint(folder.checkpoint, job.checkpoint_seconds)
     began = time.perf_counter()
     with warnings.catch_warnings(), _saving_on_signals(checkpoint):
         warnings.showwarning = show  # type: ignore[assignment]
-        estimator.fit(dataset.X, dataset.y, dataset.weight, X_unlabeled=dataset.unlabelled, groups=dataset.groups)
+        try:
+            _fit(estimator, dataset)
+        except ReplayError as error:
+            communicator.broadcast(checkpoint.clear)
+            if communicator.leads:
+                show(f"The checkpoint cannot be replayed, so the fit starts afresh: {error}")
+            _fit(estimator, dataset)
     seconds = time.perf_counter() - began
     checkpoint.save()
     estimator.encoding_ = dataset.encoding
@@ -64,7 +72,7 @@ def run_member(
             for name in ("alpha", "used_unlabeled")
             if hasattr(estimator, f"{name}_")
         },
-        "plan": estimator.plan_.as_dict(),
+        "plan": asdict(estimator.plan_),
         "feature_relevance": relevance(estimator, dataset),
         "notes": notes,
         "job": resolved,
@@ -77,7 +85,11 @@ def run_member(
             if dataset.test is not None:
                 _write_predictions(job, estimator, dataset, predicted, staging / "predictions.csv", show)
             write_text(staging / "report.html", render(estimator, dataset, predicted, metrics))
-    return communicator.agree(metrics)
+    return communicator.broadcast(lambda: metrics)
+
+
+def _fit(estimator: Any, dataset: Dataset) -> None:
+    estimator.fit(dataset.X, dataset.y, dataset.weight, X_unlabeled=dataset.unlabelled, groups=dataset.groups)
 
 
 def _write_predictions(

@@ -10,8 +10,7 @@ from gpucg.backends.devices import array_module
 from gpucg.estimators.classifier import KernelCGClassifier
 from gpucg.estimators.regressor import KernelCGRegressor
 from gpucg.files import replacing
-from gpucg.fitting.fit import Fit
-from gpucg.fitting.plan import PASSES, in_words
+from gpucg.fitting.plan import in_words
 from gpucg.jobs.dataset import Dataset, load_dataset
 from gpucg.jobs.folder import RESULTS, Folder, file_digest, fingerprint, locked, to_json
 from gpucg.jobs.jobfile import JobError
@@ -40,7 +39,7 @@ class Runner:
         with self.communicator.working(), locked(self.output) if self.communicator.leads else nullcontext():
             grid = [self._identity(changes) for changes in self.job.members()]
             folder = Folder(self.output, fingerprint(grid if self.job.grid else grid[0]))
-            finished = self.communicator.decide(folder.finished)
+            finished = self.communicator.broadcast(folder.finished)
             if finished and not self.overwrite and not finished.get("failed"):
                 self.say(
                     f"{self.output} already holds this job's results ({_summary(finished)}). --overwrite runs it again."
@@ -58,22 +57,22 @@ class Runner:
             estimator = self._estimator(changes)
             if changes:
                 self.say(f"With {to_json(changes)}")
-            with self.communicator.working():
-                task = estimator._task(dataset.X, dataset.y, dataset.weight, dataset.unlabelled, dataset.groups)
-                plan = Fit(task).first_plan()
-            memory = task.size.fixed(plan) + PASSES[plan.solver] * task.size.per_step(plan)
+            planned = estimator.plan(
+                dataset.X, dataset.y, dataset.weight, X_unlabeled=dataset.unlabelled, groups=dataset.groups
+            )
+            plan, memory = planned.plan, planned.memory
             self.say(
                 f"Plan: {plan}\nEstimated time: {plan.expected_seconds:.2g} s. Estimated memory: {in_words(memory)}."
             )
 
     def _sweep(self, folder: Folder, overwrite: bool) -> None:
-        self.communicator.decide(lambda: folder.claim(overwrite))
+        self.communicator.broadcast(lambda: folder.claim(overwrite))
         members, rows = list(self.job.members()), []
         for number, changes in enumerate(members, 1):
             identity = fingerprint(self._identity(changes))
             own = Folder(self.output / "members" / identity[:8], identity)
             self.say(f"Member {number} of {len(members)}: {to_json(changes)}")
-            if metrics := self.communicator.decide(own.finished):
+            if metrics := self.communicator.broadcast(own.finished):
                 self.say("Finished already, so skipped")
             else:
                 self._dataset  # noqa: B018 - a bad file ends the sweep, and is not a member's failure
@@ -103,7 +102,7 @@ class Runner:
         self.say(f"{len(rows) - failed} finished, {failed} failed. The best is {rows[0]['folder']} in {self.output}")
 
     def _fit(self, changes: dict[str, Any], folder: Folder, overwrite: bool) -> dict[str, Any]:
-        if self.communicator.decide(lambda: folder.claim(overwrite)):
+        if self.communicator.broadcast(lambda: folder.claim(overwrite)):
             self.say("Resuming from the checkpoint")
         resolved = self.job.model_dump(exclude={"model", "sweep"}) | {
             "model": self.job.parameters | changes,
@@ -124,7 +123,7 @@ class Runner:
 
     @cached_property
     def _digests(self) -> dict[Path, str]:
-        return self.communicator.decide(lambda: {path: file_digest(path) for path in self.job.data.files})
+        return self.communicator.broadcast(lambda: {path: file_digest(path) for path in self.job.data.files})
 
     @cached_property
     def _dataset(self) -> Dataset:

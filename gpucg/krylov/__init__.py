@@ -1,1 +1,1 @@
-"""The solver. It sees products, never points, devices or ranks."""
+"""The Krylov iteration. It sees products and stopping rules, never points, devices or ranks."""

@@ -55,7 +55,7 @@ class Discrepancy:
     def threshold(self, n: int, kappa: float = 1.0) -> float:
         """Λ for `n` labelled rows and a kernel with k(x, x) ≤ `kappa`."""
         if self.s is None or self.D is None or self.M is None:
-            raise ValueError("The threshold needs s, D and M. A fitted model has them in `stopping_`.")
+            raise ValueError("The threshold needs s, D and M. `effective_dimension` estimates s and D.")
         return float(self.tau * self.M * kappa**0.5 * self._base(n) ** ((2 * self.r + 1) / (2 * self.r + self.s)))
 
     def unlabeled_needed(self, n: int) -> int:

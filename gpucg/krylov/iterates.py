@@ -1,10 +1,11 @@
 """The iterates u_m = V_m c of each method, from small matrices. Every factorisation grows by one column a step.
 
-Scalars have shape (variants, problems, shifts), and coefficient vectors one more axis. Only the ridge methods have
-several shifts. A run that has broken down keeps its last iterate while the others go on.
+Scalars have shape (runs, targets, ridges), and coefficient vectors one more axis. Only the ridge methods have
+several ridges. A run that has broken down keeps its last iterate while the others go on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gpucg.krylov.lanczos import Column, Lanczos
@@ -19,8 +20,11 @@ class Iterate(NamedTuple):
     """False where the run has broken down, so that this iterate only repeats the one before."""
 
 
+Method = Callable[[Lanczos], Iterator[Iterate]]
+
+
 class Pivot(NamedTuple):
-    """Column j of the bidiagonal L in T + shift·I = L Lᵀ."""
+    """Column j of the bidiagonal L in T + ridge·I = L Lᵀ."""
 
     column: Column
     diagonal: Array
@@ -33,12 +37,23 @@ class Pivot(NamedTuple):
     """Whether this is the first unsound pivot and is zero to working precision: A is singular on the basis."""
 
 
-def cholesky(lanczos: Lanczos, shift: Array | float = 0.0) -> Iterator[Pivot]:
+class Overlaps(NamedTuple):
+    """Inner products of basis vector j's values K α_j. The last axis is i ≤ j."""
+
+    fitted: Array
+    """With K α_i."""
+    dual: Array
+    """With α_i."""
+    targets: Array
+    """With y."""
+
+
+def cholesky(lanczos: Lanczos, ridge: Array | float = 0.0) -> Iterator[Pivot]:
     xp = lanczos.xp
-    below = xp.zeros_like(lanczos.norm + shift)
+    below = xp.zeros_like(lanczos.norm + ridge)
     direction, sound = xp.zeros((*below.shape, 0)), below == 0
     for column in lanczos.columns():
-        pivot = column.diagonal + shift - below**2
+        pivot = column.diagonal + ridge - below**2
         direction = _lengthen(-below[..., None] * direction, 1.0)
         noise = column.noise * (direction**2).sum(axis=-1)  # the pivot is directionᵀ T direction
         null, sound = sound & (xp.abs(pivot) <= noise), sound & (pivot > noise)
@@ -80,43 +95,54 @@ def partial_least_squares(lanczos: Lanczos) -> Iterator[Iterate]:
     return _minimal_residual(lanczos.norm, columns)
 
 
-def ridge(lanczos: Lanczos, shifts: Array) -> Iterator[Iterate]:
-    """Solve (T_m + shift·I) c = ‖b‖ e_1 for each shift: textbook CG on A + shift·I."""
+def ridge_regression(lanczos: Lanczos, ridges: Array) -> Iterator[Iterate]:
+    """Solve (T_m + ridge·I) c = ‖b‖ e_1 for each ridge: textbook CG on A + ridge·I."""
     xp = lanczos.xp
-    iterate = _start(lanczos.norm + xp.zeros_like(shifts))
+    iterate = _start(lanczos.norm + xp.zeros_like(ridges))
     yield iterate
-    for pivot in cholesky(lanczos, shifts):
+    for pivot in cholesky(lanczos, ridges):
         c = _lengthen(iterate.coefficients) + (lanczos.norm * pivot.direction[..., 0])[..., None] * pivot.direction
-        iterate = Iterate(
-            c, xp.where(pivot.sound, pivot.column.below * xp.abs(c[..., -1]), iterate.residual), pivot.sound
-        )
+        residual = xp.where(pivot.sound, pivot.column.below * xp.abs(c[..., -1]), iterate.residual)
+        iterate = Iterate(c, residual, pivot.sound)
         yield iterate
 
 
-def penalised_least_squares(lanczos: Lanczos, shifts: Array) -> Iterator[Iterate]:
-    """Minimise ‖y − K α‖² + shift · αᵀK α over the basis of a whitened system. Iterate m costs m products.
+def penalised_least_squares(lanczos: Lanczos, ridges: Array, overlaps: Sequence[Overlaps]) -> Iterator[Iterate]:
+    """Minimise ‖y − K α‖² + ridge · αᵀK α over the basis of a whitened system. Iterate m costs m products.
 
     A whitened residual all but ignores K's large eigenvalues, which are what predictions depend on. So it is only
-    reported, as a measure of how nearly the basis solves the system.
+    reported, as a measure of how nearly the basis solves the system. Each product must add an item to `overlaps`.
     """
     xp, progress = lanczos.xp, partial_least_squares(lanczos)
-    iterate = _start(next(progress).residual + xp.zeros_like(shifts))
+    iterate = _start(next(progress).residual + xp.zeros_like(ridges))
     yield iterate
     directions = xp.zeros((*iterate.residual.shape, 0, 0))  # rows, orthonormal in the objective's quadratic form
     moments = xp.zeros((*lanczos.norm.shape, 0))
     for j, (whitened, column) in enumerate(zip(progress, lanczos.columns(), strict=True)):
-        fitted, dual, targets = (overlap[:, :, None] for overlap in lanczos.overlaps[j])
-        form, moments = fitted + shifts[:, None] * dual, xp.concatenate([moments, targets], axis=-1)
+        fitted, dual, targets = (overlap[:, :, None] for overlap in overlaps[j])
+        form, moments = fitted + ridges[:, None] * dual, xp.concatenate([moments, targets], axis=-1)
         known = (directions * form[..., None, :-1]).sum(axis=-1)
         direction = _lengthen(-(known[..., None] * directions).sum(axis=-2), 1.0)
         pivot = form[..., -1] - (known**2).sum(axis=-1)
-        noise = shifts * column.noise * (direction**2).sum(axis=-1) + 1e-13 * fitted[..., -1]
+        noise = ridges * column.noise * (direction**2).sum(axis=-1) + 1e-13 * fitted[..., -1]
         sound = whitened.fresh & (pivot > noise)
         direction = _times(sound / xp.sqrt(xp.where(sound, pivot, 1.0)), direction)
         directions = xp.concatenate([_lengthen(directions), direction[..., None, :]], axis=-2)
         c = _lengthen(iterate.coefficients) + _times((direction * moments).sum(axis=-1), direction)
-        iterate = Iterate(c, whitened.residual + xp.zeros_like(shifts), whitened.fresh & iterate.fresh)
+        iterate = Iterate(c, whitened.residual + xp.zeros_like(ridges), whitened.fresh & iterate.fresh)
         yield iterate
+
+
+def from_name(method: str, ridges: Array) -> Method:
+    """The iterate that users call `method`. Only "ridge" uses the ridges."""
+    if method == "ridge":
+        return partial(ridge_regression, ridges=ridges)
+    return {"cg": conjugate_gradient, "pls": partial_least_squares}[method]
+
+
+def residual_unit(method: str, rows: Array | float) -> Array:
+    """The paper's norms are ‖r‖²_Kn = rᵀK r / n² and ‖r‖² = rᵀr / n."""
+    return rows if method == "cg" else rows**0.5
 
 
 def _minimal_residual(norm: Array, columns: Iterator[tuple[Array, Array, Array, Array]]) -> Iterator[Iterate]:

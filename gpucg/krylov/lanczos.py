@@ -1,12 +1,15 @@
-"""One orthonormal basis per run, with A V_m = V_(m+1) T̄_m. It serves every method."""
+"""One orthonormal basis per right-hand side, with A V_m = V_(m+1) T̄_m. It serves every method.
 
-from collections.abc import Iterator
+Vectors are float64, with shape (runs, targets, length), and all share each product. A target's first run is the one
+that is wanted. Any others are variations on it, by which a stopping rule can judge it.
+"""
+
+from collections.abc import Callable, Iterator
 from itertools import count, product
 from typing import NamedTuple
 
 import numpy as np
 
-from gpucg.operators.system import System
 from gpucg_kernels.arrays import Array, namespace
 
 BLOCK = 16
@@ -16,7 +19,7 @@ LONG = 2**14
 
 
 class Column(NamedTuple):
-    """Column j of T̄. Each field has shape (variants, problems, 1)."""
+    """Column j of T̄. Each field has shape (runs, targets, 1)."""
 
     diagonal: Array
     below: Array
@@ -24,19 +27,8 @@ class Column(NamedTuple):
     """Eigenvalues of T smaller than this are rounding error."""
 
 
-class Overlaps(NamedTuple):
-    """Inner products of basis vector j's values K α_j, on the training rows. The last axis is i ≤ j."""
-
-    fitted: Array
-    """With K α_i."""
-    dual: Array
-    """With α_i."""
-    targets: Array
-    """With y."""
-
-
 class Stack:
-    """A growing list of (variants, problems, length) arrays."""
+    """A growing list of (runs, targets, length) arrays."""
 
     def __init__(self) -> None:
         self.blocks: list[Array] = []
@@ -49,11 +41,11 @@ class Stack:
         self.size += 1
 
     def combine(self, weights: Array) -> Array:
-        """Σ_j weights[v, p, k, j] · vector_j[v, p], for as many leading variants as `weights` has."""
-        variants, used = len(weights), weights.shape[-1]
-        total = weights[..., :BLOCK] @ self.blocks[0][:variants, :, :used]
+        """Σ_j weights[r, t, k, j] · vector_j[r, t], for as many leading runs as `weights` has."""
+        runs, used = len(weights), weights.shape[-1]
+        total = weights[..., :BLOCK] @ self.blocks[0][:runs, :, :used]
         for start in range(BLOCK, used, BLOCK):
-            total += weights[..., start : start + BLOCK] @ self.blocks[start // BLOCK][:variants, :, : used - start]
+            total += weights[..., start : start + BLOCK] @ self.blocks[start // BLOCK][:runs, :, : used - start]
         return total
 
     def dots(self, w: Array) -> Array:
@@ -74,25 +66,21 @@ class Stack:
 
 
 class Lanczos:
-    def __init__(self, system: System) -> None:
-        self.system, self.xp = system, namespace(system.rhs)
-        self.basis, self.predictions, self._duals, self._fitted = Stack(), Stack(), Stack(), Stack()
-        self.overlaps: list[Overlaps] = []
-        self.norm = self._length(system.rhs)
+    def __init__(self, multiply: Callable[[Array], Array], rhs: Array, dtype: str) -> None:
+        """`multiply` gives A v as a new array, for a positive semi-definite A whose entries are rounded to `dtype`."""
+        self.multiply, self.xp = multiply, namespace(rhs)
+        self.basis = Stack()
+        self.norm = self._length(rhs)
         self._columns: list[Column] = []
-        self._previous, self._next = 0.0, system.rhs / self.xp.where(self.norm > 0, self.norm, 1.0)
+        self._previous, self._next = 0.0, rhs / self.xp.where(self.norm > 0, self.norm, 1.0)
         self._size = self.xp.zeros_like(self.norm)
         # Independent errors in the entries add up to about 1/√n of their size, relative to ‖A‖.
-        self._relative_noise = max(system.rounding / system.rhs.shape[-1] ** 0.5, 8 * float(np.finfo(float).eps))
+        rounding = float(np.finfo(dtype).eps) / rhs.shape[-1] ** 0.5
+        self._relative_noise = max(rounding, 8 * float(np.finfo(float).eps))
 
     @property
     def passes(self) -> int:
         return len(self._columns)
-
-    @property
-    def models(self) -> Stack:
-        """Variant 0's basis for `System.coefficients`. Applying a whitener anew would round it differently."""
-        return self._duals if self._duals.size else self.basis
 
     def columns(self) -> Iterator[Column]:
         """T̄ from its first column on. Each one not yet known costs one product."""
@@ -103,13 +91,8 @@ class Lanczos:
 
     def _extend(self) -> None:
         xp, v = self.xp, self._next
-        w, predictions, dual, fitted, agreement = self.system.apply(v)
+        w = self.multiply(v)
         self.basis.append(v)
-        self.predictions.append(predictions)
-        if fitted is not None:
-            self._duals.append(dual[:1])
-            self._fitted.append(fitted)
-            self.overlaps.append(Overlaps(self._fitted.dots(fitted), self._fitted.dots(dual), agreement))
         if self._columns:
             w -= self._columns[-1].below * self._previous
         diagonal = (v * w).sum(axis=-1, keepdims=True)

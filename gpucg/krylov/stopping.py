@@ -1,4 +1,4 @@
-"""Stopping rules. Each looks at one problem's history and names the iterate that it would return now."""
+"""Stopping rules. Each looks at one target's history and names the iterate that it would return now."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -7,6 +7,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpucg_kernels.arrays import Array
+
+TRIFLE = 0.002
+"""A smaller relative fall in the held-out squared error is no gain."""
+LUCK = 0.005
+"""An early dip of this size in the held-out squared error is chance."""
+OTHER_RIDGE_MARGIN = 0.015
+"""By how much another ridge must beat the planned one."""
 
 
 class StopReason(StrEnum):
@@ -21,14 +28,14 @@ class StopReason(StrEnum):
 
 
 class History(NamedTuple):
-    """One problem's steps so far, from m = 0, on the host."""
+    """One target's steps so far, from m = 0, on the host. Every run but the first leaves out one fold."""
 
     residual: Array
-    """(steps, variants, shifts), each divided by its run's scale."""
+    """(steps, runs, ridges)"""
     error: Array
-    """(steps, shifts): the twins' mean squared error on their held-out rows."""
+    """(steps, ridges): the mean squared error on the held-out rows."""
     fresh: Array
-    """(steps, variants, shifts): False once a run has broken down."""
+    """(steps, runs, ridges): False once a run has broken down."""
 
 
 @dataclass(frozen=True)
@@ -36,23 +43,25 @@ class Choice:
     step: int
     reason: StopReason | None
     """None while the rule wants more steps."""
-    threshold: float = np.nan
-    shift: int = 0
-    twin_step: int = 0
-    """The step at which the twins' held-out residuals stand for this iterate's."""
+    threshold: float | None = None
+    ridge: int = 0
+    """Which of the ridges."""
+    validated_step: int = 0
+    """The step at which the folds' held-out residuals stand for this iterate's."""
 
 
 class Rule(Protocol):
     def __call__(self, history: History) -> Choice: ...
 
 
-def _latest(history: History, shift: int = 0) -> int:
-    return int(history.fresh[:, 0, shift].sum()) - 1
+def last_gain(error: Array) -> int:
+    """The step after which the held-out error fell by no more than a trifle."""
+    return int(np.argmax(error <= error.min() * (1 + TRIFLE)))
 
 
-def _first_below(history: History, threshold: float, shift: int = 0) -> int | None:
-    below = np.flatnonzero(history.residual[:, 0, shift] <= threshold)
-    return int(below[0]) if below.size else None
+def still_improving(error: Array, patience: int) -> bool:
+    """Held-out error is not monotone, so a gain counts as recent for a fifth as many steps again, and `patience`."""
+    return len(error) - 1 < 1.2 * last_gain(error) + patience
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ class FixedSteps:
 
     def __call__(self, history: History) -> Choice:
         step = _latest(history)
-        return Choice(step, StopReason.STEPS if step >= self.steps else None, twin_step=step)
+        return Choice(step, StopReason.STEPS if step >= self.steps else None, validated_step=step)
 
 
 @dataclass(frozen=True)
@@ -73,67 +82,81 @@ class Threshold:
     def __call__(self, history: History) -> Choice:
         found = _first_below(history, self.threshold)
         step = _latest(history) if found is None else found
-        return Choice(step, None if found is None else StopReason.DISCREPANCY, self.threshold, twin_step=step)
-
-
-def _transferred(history: History, best: int) -> Choice:
-    """The real run's first iterate whose residual is no larger than the twins' at their step `best`."""
-    threshold = float(np.sqrt(np.mean(history.residual[best, 1:, 0] ** 2)))
-    found = _first_below(history, threshold) if best else 0
-    return Choice(min(best, _latest(history)) if found is None else found, None, threshold, twin_step=best)
+        return Choice(step, None if found is None else StopReason.DISCREPANCY, self.threshold, validated_step=step)
 
 
 def cross_validated(history: History) -> Choice:
-    """The discrepancy rule, with the twins' residual at their best held-out error as its threshold."""
+    """The discrepancy rule, with the folds' residual at their best held-out error as its threshold."""
     error = history.error[:, 0]
-    done = len(error) - 1 >= 1.2 * last_gain(error) + 7  # held-out error is not monotone, so wait a while
-    return replace(_transferred(history, int(error.argmin())), reason=StopReason.CROSS_VALIDATED if done else None)
+    reason = None if still_improving(error, patience=7) else StopReason.CROSS_VALIDATED
+    return replace(_transferred(history, int(error.argmin())), reason=reason)
 
 
 def settled(history: History) -> Choice:
     """The same for a system with a ridge, whose iterates approach a good model and so need little patience.
 
-    The first shift is the planned one. Another must beat it by more than a trifle.
+    The first ridge is the planned one.
     """
     lowest = history.error.min(axis=0)
-    shift = 0 if lowest[0] <= 1.015 * lowest.min() else int(lowest.argmin())
-    error, steps, twins = history.error[:, shift], len(history.error) - 1, history.residual[:, 1:, 0].max(axis=1)
-    level = _is_flat(error, 2 + steps // 3, 1.01) and twins[-1] <= 0.3 * twins[0]
-    overfits = steps >= 1.5 * last_gain(error) + 5 and twins[-1] <= 0.03 * twins[0]
-    # A twin can take long over a held-out outlier. Once the real run has converged, a rough error will do.
-    real = history.residual[:, 0, 0]
-    converged = real[-1] ** 2 * error[0] <= 1e-5 * real[0] ** 2 * error[-1]
-    done = level or overfits or (converged and _is_flat(error, 3, 1.03)) or twins[-1] <= 1e-7 * twins[0]
-    # An early dip of a trifle is the held-out rows' luck.
-    best = int(np.flatnonzero(error <= 1.005 * error.min())[-1])
+    ridge = 0 if lowest[0] <= (1 + OTHER_RIDGE_MARGIN) * lowest.min() else int(lowest.argmin())
+    error = history.error[:, ridge]
+    best = int(np.flatnonzero(error <= (1 + LUCK) * error.min())[-1])
     choice = _transferred(history, best)
     step = max(choice.step, min(best, _latest(history)))
-    return replace(choice, step=step, shift=shift, reason=StopReason.CROSS_VALIDATED if done else None)
-
-
-def _is_flat(error: Array, window: int, factor: float) -> bool:
-    """Whether the last `window` errors lie within `factor` of one another. It takes two steps to tell."""
-    return len(error) > 2 and bool(error[-window:].max() <= factor * error[-window:].min())
-
-
-def last_gain(error: Array) -> int:
-    """The step after which the held-out mean squared error fell by no more than a trifle."""
-    return int(np.argmax(error <= error.min() * 1.002))
+    reason = StopReason.CROSS_VALIDATED if _has_settled(history.residual[:, :, 0], error) else None
+    return replace(choice, step=step, ridge=ridge, reason=reason)
 
 
 @dataclass(frozen=True)
 class Converged:
-    """Ridge: run until the residual has fallen by `tolerance`, at the shift with the best held-out error."""
+    """Run until the residual has fallen by `tolerance`, at the ridge with the best held-out error."""
 
     tolerance: float
 
     def __call__(self, history: History) -> Choice:
         error = history.error[-1]
-        shift = int(np.argmax(error <= error.min() * 1.001))  # shifts descend, and large ones converge first
-        threshold = float(self.tolerance * history.residual[0, 0, shift])
-        found = _first_below(history, threshold, shift)
-        # The next smaller shift must have settled too, or it might still win.
-        rivals = np.s_[1:, shift : shift + 2]
-        settled = (history.residual[-1][rivals] <= self.tolerance**0.5 * history.residual[0][rivals]).all()
-        step = _latest(history, shift) if found is None else found
-        return Choice(step, StopReason.TOLERANCE if found is not None and settled else None, threshold, shift, step)
+        ridge = int(np.argmax(error <= error.min() * 1.001))  # ridges descend, and large ones converge first
+        threshold = float(self.tolerance * history.residual[0, 0, ridge])
+        found = _first_below(history, threshold, ridge)
+        # The next smaller ridge must have settled too, or it might still win.
+        rivals = history.residual[:, 1:, ridge : ridge + 2]
+        rivals_settled = (rivals[-1] <= self.tolerance**0.5 * rivals[0]).all()
+        step = _latest(history, ridge) if found is None else found
+        reason = StopReason.TOLERANCE if found is not None and rivals_settled else None
+        return Choice(step, reason, threshold, ridge, step)
+
+
+def _has_settled(residual: Array, error: Array) -> bool:
+    folds, wanted = residual[:, 1:].max(axis=1), residual[:, 0]
+    steps = len(error) - 1
+    if folds[-1] <= 1e-7 * folds[0]:  # solved exactly
+        return True
+    if folds[-1] <= 0.3 * folds[0] and _is_flat(error, 2 + steps // 3, 0.01):
+        return True
+    if folds[-1] <= 0.03 * folds[0] and not still_improving(error, patience=6):  # it overfits
+        return True
+    # A fold can take long over a held-out outlier. Once the wanted run has converged, a rough error will do.
+    converged = wanted[-1] ** 2 * error[0] <= 1e-5 * wanted[0] ** 2 * error[-1]
+    return bool(converged) and _is_flat(error, 3, 0.03)
+
+
+def _is_flat(error: Array, window: int, spread: float) -> bool:
+    """Whether the last `window` errors lie within that relative `spread`. It takes two steps to tell."""
+    return len(error) > 2 and bool(error[-window:].max() <= (1 + spread) * error[-window:].min())
+
+
+def _transferred(history: History, best: int) -> Choice:
+    """The wanted run's first iterate whose residual is no larger than the folds' at their step `best`."""
+    threshold = float(np.sqrt(np.mean(history.residual[best, 1:, 0] ** 2)))
+    found = _first_below(history, threshold) if best else 0
+    step = min(best, _latest(history)) if found is None else found
+    return Choice(step, None, threshold, validated_step=best)
+
+
+def _latest(history: History, ridge: int = 0) -> int:
+    return int(history.fresh[:, 0, ridge].sum()) - 1
+
+
+def _first_below(history: History, threshold: float, ridge: int = 0) -> int | None:
+    below = np.flatnonzero(history.residual[:, 0, ridge] <= threshold)
+    return int(below[0]) if below.size else None

@@ -1,14 +1,13 @@
 """Accept users' arrays and kernels, and refuse bad ones by name."""
 
 import sys
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from gpucg.backends.devices import array_module
-from gpucg_kernels.arrays import Array, namespace, on_device
+from gpucg_kernels.arrays import Array, beside, move, namespace, on_device
 from gpucg_kernels.formulas import LINEAR, PROFILES, Polynomial, Profile
 from gpucg_kernels.tracing import trace
 
@@ -37,8 +36,8 @@ def like(result: Array, original: Any) -> Any:
     """`result` in the kind of array that `original` is, and on its device."""
     if is_tensor(original):
         return sys.modules["torch"].from_dlpack(result).to(original.device)
-    xp: ModuleType = namespace(original)
-    return result.get() if xp is np and on_device(result) else xp.asarray(result)
+    with beside(original):
+        return move(result, namespace(original))
 
 
 def numbers(data: Any, name: str, dimensions: tuple[int, ...]) -> Array:

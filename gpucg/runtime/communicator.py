@@ -13,8 +13,6 @@ T = TypeVar("T")
 
 class Communicator:
     shard = Shard()
-    neighbours = 1
-    """How many ranks divide this host's memory."""
 
     @property
     def leads(self) -> bool:
@@ -27,13 +25,9 @@ class Communicator:
         """The sum of every rank's `array`, which may be overwritten."""
         return array
 
-    def agree(self, value: T) -> T:
-        """The leader's `value`."""
-        return value
-
-    def decide(self, decision: Callable[[], T]) -> T:
-        """Only the leader calls `decision`, and all get its result."""
-        return decision()
+    def broadcast(self, compute: Callable[[], T]) -> T:
+        """Only the leader calls `compute`, and all get its result."""
+        return compute()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`."""

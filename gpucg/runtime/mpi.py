@@ -114,7 +114,6 @@ class MPICommunicator(Communicator):
         self.shard, self._comm, self._in_place = Shard(comm.rank, comm.size), comm, MPI.IN_PLACE
         self._objects, self._alarm = pkl5.Intracomm(comm), comm.Dup()  # pkl5 lifts the 2 GB limit on messages
         self._host = host = comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self.neighbours = host.size
         # Ranks that the launcher bound to cores of their own keep them all, and those on the same cores divide them.
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         self._threads = max(
@@ -133,11 +132,8 @@ class MPICommunicator(Communicator):
         self._comm.Allreduce(self._in_place, array)
         return array
 
-    def agree(self, value: T) -> T:
-        return self.decide(lambda: value)
-
-    def decide(self, decision: Callable[[], T]) -> T:
-        result: T = self._objects.bcast(decision() if self.leads else None)
+    def broadcast(self, compute: Callable[[], T]) -> T:
+        result: T = self._objects.bcast(compute() if self.leads else None)
         return result
 
     def gather(self, value: T) -> list[T]:

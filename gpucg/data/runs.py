@@ -1,0 +1,101 @@
+"""The regressions that share one fit's passes over the kernel.
+
+Run 0 trains on every row. Each other run leaves out one fold, whose rows then get held-out predictions at no cost.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+
+import numpy as np
+
+from gpucg.data.folds import Fold
+from gpucg.data.rows import Data, take
+from gpucg_kernels.arrays import Array, move
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The weight that each run gives each row."""
+
+    xp: ModuleType
+    labelled: int
+    weight: Array | None
+    """On the host, with mean 1."""
+    folds: tuple[Fold, ...]
+    unlabelled: int = 0
+
+    @classmethod
+    def of(cls, data: Data, folds: tuple[Fold, ...], xp: ModuleType) -> "Runs":
+        return cls(xp, len(data.y), data.unit_weight, folds, data.rows - len(data.y))
+
+    def __len__(self) -> int:
+        return 1 + len(self.folds)
+
+    @property
+    def rows(self) -> int:
+        return self.labelled + self.unlabelled
+
+    def weights(self, rows: slice) -> Array:
+        """(runs, 1, rows)"""
+        xp, (start, stop, _) = self.xp, rows.indices(self.rows)
+        weights = xp.ones((len(self), 1, stop - start))
+        if self.weight is not None:
+            own = xp.asarray(self.weight[rows])
+            weights[:, :, : len(own)] = own
+        for run, fold in enumerate(self.folds, 1):
+            first, last = np.searchsorted(fold.excluded, (start, stop))
+            weights[run, 0][xp.asarray(fold.excluded[first:last] - start)] = 0
+        return weights
+
+    @cached_property
+    def counts(self) -> Array:
+        """On the host: the n of each run's norms."""
+        left_out = [len(f.excluded) if self.weight is None else self.weight[f.excluded].sum() for f in self.folds]
+        return self.rows - np.array([0.0, *left_out])
+
+    @cached_property
+    def held(self) -> Array:
+        """(runs, most held-out rows) on the host: each run's held-out rows, filled out with −1."""
+        held = np.full((len(self), max((len(fold.held) for fold in self.folds), default=0)), -1)
+        for run, fold in enumerate(self.folds, 1):
+            held[run, : len(fold.held)] = fold.held
+        return held
+
+    @cached_property
+    def held_weights(self) -> Array:
+        """Shaped like `held`. They add up to 1."""
+        weights = (self.held >= 0) * (1.0 if self.weight is None else self.weight[self.held])
+        return weights / (weights.sum() or 1)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The right-hand sides: y less its offset."""
+
+    y: Array
+    """(labelled rows, targets), wherever the user keeps it."""
+    offset: Array
+    """On the host."""
+
+    def __len__(self) -> int:
+        return len(self.offset)
+
+    def __getitem__(self, columns: slice) -> "Targets":
+        return Targets(self.y[:, columns], self.offset[columns])
+
+    def values(self, runs: Runs, rows: slice) -> Array:
+        """(runs, targets, rows), or 1 for the runs where they agree."""
+        xp, y = runs.xp, self._centred(self.y[rows], runs.xp)
+        if not runs.unlabelled:
+            return y[None]
+        gain = runs.counts / (runs.counts - runs.unlabelled)  # Theorem 2.3: the targets are (ñ/n)·(y, 0, …, 0)
+        return xp.asarray(gain)[:, None, None] * xp.concatenate([y, xp.zeros((len(y), runs.unlabelled))], axis=1)
+
+    def held_out(self, runs: Runs) -> Array:
+        """(runs, targets, most held-out rows)"""
+        y = self._centred(take(self.y, runs.held.ravel()), runs.xp)
+        return y.reshape(len(self), *runs.held.shape).swapaxes(0, 1)
+
+    def _centred(self, y: Array, xp: ModuleType) -> Array:
+        return (move(y, xp) - xp.asarray(self.offset)).T

@@ -1,0 +1,56 @@
+"""Gather what the policy needs to know about the data and the machine."""
+
+import time
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from gpucg.fitting.policy import Evidence, Limits, Policy
+from gpucg.fitting.settings import Settings
+from gpucg.metric.ridge import estimate_ridge, given_ridge
+from gpucg.runtime.runtime import Runtime
+from gpucg.solvers.problem import Problem
+from gpucg_kernels.arrays import to_host
+
+HOST_SPEED, DEVICE_SPEED = 2.5e11, 2.5e13
+"""Multiply-adds a second on two AVX-512 cores and on an H100. They stand in for the machine's own speed unless time
+is limited, so that neither the machine nor its load changes the model."""
+FLOAT64_ROWS = 1000
+"""Up to here float64 costs nothing."""
+
+
+def make_policy(problem: Problem, settings: Settings, learned_ridge: float | None, runtime: Runtime) -> Policy:
+    request, rows = settings.solver, problem.runs.rows
+    if request.precision == "auto" and rows <= FLOAT64_ROWS and runtime.backend != "triton":
+        request = replace(request, precision="float64")
+    if (alpha := settings.stopping.alpha) is not None:
+        ridge = partial(given_ridge, alpha, problem.data.mean_weight, rows)
+    else:
+        blocks = int(np.clip(24 * runtime.seconds_allowed, 6, 64))  # each takes a few milliseconds
+        sample = problem.spectrum.sample
+        ridge = partial(
+            estimate_ridge, problem.kernel, sample, rows, request.precision, settings.seed, learned_ridge, blocks
+        )
+    speed = DEVICE_SPEED if runtime.on_device else HOST_SPEED
+    if runtime.timed and settings.plan is None and not request.needs_plain:
+        speed = _measured_speed(problem, runtime)
+    evidence = Evidence(cache(ridge), problem.spectrum.unexplained)
+    return at_present(Policy(problem.shape(runtime), request, Limits(runtime.budget, speed), evidence), runtime)
+
+
+def at_present(policy: Policy, runtime: Runtime) -> Policy:
+    """The same policy, with the time that is now left."""
+    return replace(policy, limits=replace(policy.limits, seconds=runtime.seconds_left)) if runtime.timed else policy
+
+
+def _measured_speed(problem: Problem, runtime: Runtime) -> float:
+    xp, shape, sample = runtime.xp, problem.shape(runtime), problem.spectrum.sample
+    rows = min(shape.rows, int((2**16 if runtime.on_device else 2**13) / (1 + sample.x.shape[1] / 16) ** 0.5))
+    operator = problem.kernel.operator(sample.x[xp.arange(rows) % len(sample)], None, runtime.backend, "auto")
+    seconds = []
+    for _ in range(2):  # the first call may compile
+        began = time.perf_counter()
+        to_host(operator(xp.ones((shape.columns, rows)))[0, :1])
+        seconds.append(time.perf_counter() - began)
+    return rows**2 / 2 * shape.entry_work / min(seconds)

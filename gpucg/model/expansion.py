@@ -1,0 +1,60 @@
+"""A function f(x) = Σ_j coefficient_j · k(x, point_j), and its evaluation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+
+from gpucg.backends.devices import array_module, obstacle
+from gpucg.operators.kinds import AnyKernel
+from gpucg.runtime.communicator import Communicator
+from gpucg.runtime.records import Axes
+from gpucg_kernels.arrays import Array, move, namespace, on_device
+
+FEW_ROWS = 4
+"""Checking an engine's accuracy costs more than computing this many rows exactly."""
+SHARED_ENTRIES = 2**26
+"""A smaller prediction is not worth dividing among ranks."""
+STAGES_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """All arrays are on the host, so a model fitted on a GPU loads anywhere."""
+
+    kernel: AnyKernel
+    points: Annotated[Array, Axes("mp")]
+    coefficients: Annotated[Array, Axes("tm")]
+    dtype: Literal["float32", "float64"]
+    """Of the products that it was fitted with."""
+    stages: Annotated[Array, Axes("stm")]
+    """The coefficients after each step."""
+
+    def __call__(self, X: Array, backend: str, comm: Communicator) -> Array:
+        """(rows, targets), beside X."""
+        return self._sums(X, self.coefficients, backend, comm)
+
+    def staged(self, X: Array, backend: str, comm: Communicator) -> Iterator[Array]:
+        step = max(1, STAGES_AT_ONCE // len(self.coefficients))
+        for start in range(0, len(self.stages), step):
+            group = self.stages[start : start + step].astype(float, copy=False)
+            sums = self._sums(X, group.reshape(-1, len(self.points)), backend, comm)
+            yield from sums.reshape(len(X), len(group), -1).swapaxes(0, 1)
+
+    def _sums(self, X: Array, coefficients: Array, backend: str, comm: Communicator) -> Array:
+        kernel, home = self.kernel, namespace(X)
+        if len(X) <= FEW_ROWS and len(X) * self.points.size < 2**23 and not on_device(X):
+            return kernel.exact_block(kernel.points(X), self.points) @ coefficients.T
+        backend = "auto" if backend != "auto" and obstacle(backend) else backend
+        xp, comm = array_module(backend), comm if len(X) * len(self.points) > SHARED_ENTRIES else Communicator()
+        points, coefficients = xp.asarray(self.points), xp.asarray(coefficients)
+        out, precision = home.zeros((len(X), len(coefficients))), "auto" if self.dtype == "float32" else "float64"
+        rows = range(len(X))[comm.shard.of(len(X))]
+        step = max((2**21 if xp is np else 2**25) // (X.shape[1] + len(coefficients)), min(len(points), 2**14))
+        with comm.working():
+            for start in rows[::step]:
+                part = slice(start, min(start + step, rows.stop))
+                operator = kernel.operator(kernel.points(move(X[part], xp)), points, backend, precision)
+                out[part] = move(operator(coefficients).T, home)
+            return comm.sum(out)
