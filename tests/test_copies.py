@@ -94,12 +94,18 @@ TARGETS = {
 
 @pytest.mark.parametrize("target", [*TARGETS.values(), lambda signal, _: np.sign(signal - np.median(signal))])
 @pytest.mark.parametrize(("features", "levels"), [(1, 40), (3, 5), (10, 2), (6, 4), (2, 100)])
-@pytest.mark.parametrize("encoded", [False, True])
-def test_rows_that_agree_by_chance_are_not_copies(random, target, features, levels, encoded):
+@pytest.mark.parametrize("form", ["codes", "one-hot"])
+def test_rows_that_agree_by_chance_are_not_copies(random, target, features, levels, form):
     codes = random.binomial(levels - 1, 0.4, (3000, features))
     X = one_hot(codes, levels)
     y = target(X @ random.standard_normal(X.shape[1]), random.standard_normal(3000))
-    assert find_copies(X if encoded else codes, column(y), 0) is None
+    assert find_copies(X if form == "one-hot" else codes, column(y), 0) is None
+
+
+def test_derived_columns_do_not_make_chance_look_like_copying(random):
+    codes = random.integers(0, 4, (2000, 4))
+    total = codes.sum(axis=1)
+    assert find_copies(np.c_[total, codes, codes**2], column(total > 5), 0) is None
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -28,6 +28,8 @@ UNLIKELY = (1e-1, 1e-3, 1e-5)
 """Sites are judged at each of these bounds on their chance. The rarest tell most, but there may be few of them."""
 DISAGREEMENT = 1 / 200
 """Copies never disagree in y. This share of pairs may, for the stray conflicts of real tables."""
+STRANGERS = 1 / 8
+"""This share may, where unrelated rows are known to meet by chance."""
 RARE_READING = 1 / 100
 """A value of y that more than this share of the cells have is a label or a spike, on which fresh readings tie too."""
 FEWEST_CELLS = 30
@@ -35,6 +37,8 @@ NEW_CELLS = 0.1
 """When fewer rows than this share are alone in their cell, new rows will fall in known cells too (Good and Turing)."""
 EVEN_COUNTS = 0.01
 """Counts so even that independent draws would give them this seldom come from replication."""
+FINE_COLUMN = 1 / 4
+"""With this many values for each site, a column is a measurement rather than a set of levels."""
 GAP_WINDOW = 33
 MOST_SPARSE_COLUMNS = 128
 MOST_TARGETS = 16
@@ -103,7 +107,8 @@ def _exhausted(count: Array) -> bool:
 def _sites_repeat(X: Array, cells: Cells, random: np.random.Generator) -> bool:
     """Whether sites repeat where few of the possible ones are taken, and their rows do not differ as readings would."""
     _, first, readings = np.unique(cells.site, return_index=True, return_counts=True)
-    chance = _occupancy(_columns(X, cells.row[first], random), random)
+    columns = _columns(X, cells.row[first], random)
+    chance = np.maximum(_occupancy_by_columns(columns, random), _occupancy_by_cuts(columns, random))
     rows = np.bincount(cells.site, cells.count)
     pairs = rows * (rows - 1)
     disagreeing = pairs - np.bincount(cells.site, cells.count * (cells.count - 1))
@@ -114,7 +119,7 @@ def _sites_repeat(X: Array, cells: Cells, random: np.random.Generator) -> bool:
         # Two originals that meet by chance make a larger site, but fresh readings disagree at sites of every size.
         usual = lonely & (rows <= np.median(rows[lonely & (rows > 1)]))
         explained = np.sum(readings[usual] > 1) <= MARGIN * chance[usual].sum() / 2
-        if explained or disagreeing[usual].sum() <= DISAGREEMENT * pairs[usual].sum():
+        if disagreeing[usual].sum() <= (STRANGERS if explained else DISAGREEMENT) * pairs[usual].sum():
             return True
     return False
 
@@ -129,27 +134,35 @@ def _columns(X: Array, rows: Array, random: np.random.Generator) -> Array:
     return np.vstack([(read(X, rows[part]) @ folding).toarray() for part in chunks(len(rows), sparse.width(X))]).T
 
 
-def _occupancy(columns: Array, random: np.random.Generator) -> Array:
-    """The share of the possible sites like each one that are taken, which bounds its chance of being drawn twice.
+def _occupancy_by_columns(columns: Array, random: np.random.Generator) -> Array:
+    """The share of the possible sites like each one that are taken, if the columns are independent.
 
-    It is the largest estimate from taking as independent all columns, or those on either side of any one cut. The cuts
-    allow for columns that depend on their neighbours, as one-hot ones do.
+    A coarse column that coarser ones determine, like a square or a total, makes no more sites possible.
     """
     sites = columns.shape[1]
-    factors = multipliers(len(columns), random)
-    left = np.zeros(sites, np.uint64)
-    whole = sum((scrambled(column) * factor for column, factor in zip(columns, factors, strict=True)), left)
-    independent, across_cuts = np.full(sites, float(sites)), np.zeros(sites)
-    for column, factor in zip(columns, factors, strict=True):
+    occupancy = np.full(sites, float(sites))
+    keys, known = np.zeros(sites, np.uint64), 1
+    ordered = sorted(columns, key=lambda column: len(np.unique(column)))
+    for column, factor in zip(ordered, multipliers(len(columns), random), strict=True):
+        keys += scrambled(column) * factor
+        before, known = known, int(np.count_nonzero(np.diff(np.sort(keys)))) + 1
         values, value, frequency = np.unique(column.astype(float), return_inverse=True, return_counts=True)
-        if len(values) == 1:
-            continue
-        on_lattice = _resolution(values) / np.ptp(values)
-        independent *= np.clip(on_lattice, (frequency - 1) / sites, frequency / sites)[value]
-        if left.any():
-            across_cuts = np.maximum(across_cuts, _others_with_key(left) * _others_with_key(whole - left) / sites)
-        left = left + scrambled(column) * factor
-    return np.maximum(independent, across_cuts)
+        if known > before or len(values) > max(FINE_COLUMN * sites, FEWEST_CELLS):
+            on_lattice = _resolution(values) / np.ptp(values)
+            occupancy *= np.clip(on_lattice, (frequency - 1) / sites, frequency / sites)[value]
+    return occupancy
+
+
+def _occupancy_by_cuts(columns: Array, random: np.random.Generator) -> Array:
+    """The same share, if only the two sides of some cut are independent, as they are between one-hot variables."""
+    sites = columns.shape[1]
+    factors = multipliers(len(columns), random)
+    left, occupancy = np.zeros(sites, np.uint64), np.zeros(sites)
+    whole = sum(scrambled(column) * factor for column, factor in zip(columns, factors, strict=True))
+    for column, factor in zip(columns, factors, strict=True):
+        left += scrambled(column) * factor
+        occupancy = np.maximum(occupancy, _others_with_key(left) * _others_with_key(whole - left) / sites)
+    return occupancy
 
 
 def _others_with_key(keys: Array) -> Array:

@@ -57,9 +57,9 @@ def first_equal(tables: Sequence[Array], random: np.random.Generator) -> Array:
     """For each row, the first one that equals it in every table. Hashes only propose: the values are compared."""
     first = _first_with_key(hashes(tables, None, random))
     pending = np.flatnonzero(first != np.arange(len(first)))
-    while len(pending := pending[_differ(tables, pending, first[pending])]):
-        first[pending] = pending[_first_with_key(hashes(tables, pending, random))]
-        pending = pending[first[pending] != pending]
+    while len(collided := pending[_differ(tables, pending, first[pending])]):
+        first[collided] = collided[_first_with_key(hashes(tables, collided, random))]
+        pending = collided[first[collided] != collided]
     return first
 
 

@@ -38,7 +38,7 @@ NEGLIGIBLE = 0.01
 """They may also differ by this share of what neighbours do, however small the jitter in X."""
 CLOSER_THAN_NEIGHBOURS = 4
 FINE_TARGET = 0.8
-STRANGERS = 1 / 4
+FINE_STRANGERS = 1 / 4
 """Where at least `FINE_TARGET` of neighbours differ in y, this share of close pairs may be unrelated rows."""
 GRID_AXES = 8
 CELL_JITTERS = 16
@@ -54,7 +54,7 @@ class Sketch:
     def __init__(self, table: Array, sample: Array, random: np.random.Generator, used: Array = True) -> None:
         self.table, self.width = table, table.shape[1]
         self.origin = read(table, sample[:1]).astype(float)
-        total, squares = np.zeros((2, self.width))
+        total, squares = np.zeros(self.width), np.zeros(self.width)
         for part in chunks(len(sample), self.width):
             block = read(table, sample[part]) - self.origin
             total += block.sum(axis=0)
@@ -64,7 +64,7 @@ class Sketch:
         self.scale = 1 / np.where(deviation > 0, deviation, np.inf)
         narrow = self.width <= SKETCH_COLUMNS
         axes = np.eye(self.width) if narrow else random.normal(0, SKETCH_COLUMNS**-0.5, (self.width, SKETCH_COLUMNS))
-        self.axes = axes * self.scale[:, None] / np.sqrt(max(np.count_nonzero(deviation), 1))
+        self.axes = axes * self.scale[:, None] / np.sqrt(np.count_nonzero(deviation) or 1)
 
     def __call__(self, rows: Array) -> Array:
         blocks = (read(self.table, rows[part]) - self.origin for part in chunks(len(rows), self.width))
@@ -152,7 +152,7 @@ def _targets_copied(within: Array, between: Array, tolerance: float, labels: boo
     differ = within > tolerance
     allowed = DISAGREEMENT
     if not labels and np.mean(between > tolerance) >= FINE_TARGET and np.sum(within > small) > differ.sum() / 2:
-        allowed = STRANGERS
+        allowed = FINE_STRANGERS
     return bool(differ.mean() <= allowed and _root_mean_square(within[~differ]) <= small)
 
 
@@ -200,7 +200,9 @@ def _valleys(pairs_within: Array) -> Iterator[float]:
     inside = pairs_within[:-OCTAVE]
     ring = pairs_within[OCTAVE:] - inside
     empty = np.flatnonzero((ring <= SPARSE_RING * inside) & (bdtr(ring, inside + ring, 1 / 2) < SIGNIFICANCE))
-    for stretch in np.split(empty, np.flatnonzero(np.diff(empty) > 1) + 1) if len(empty) else ():
+    if not len(empty):
+        return
+    for stretch in np.split(empty, np.flatnonzero(np.diff(empty) > 1) + 1):
         shares = ring[stretch] / inside[stretch]
         emptiest = stretch[shares == shares.min()]
         # One step on, where that is as empty, takes in the tail of the jitter that the sample missed.
@@ -242,12 +244,18 @@ def near_groups(likeness: Likeness, rows: Array, random: np.random.Generator) ->
         left, right = _neighbours_on_a_grid(likeness, rows, label, random)
         close = likeness.holds(rows[left], rows[right])
         links = scipy.sparse.coo_array((np.ones(close.sum()), (label[left[close]], label[right[close]])), (groups,) * 2)
-        before, (groups, merged) = groups, connected_components(links, directed=False)
+        before = groups
+        groups, merged = connected_components(links, directed=False)
         label = merged[label]
         if before - groups <= FEW_LINKS * (count - groups):
             break
-    own = np.arange(count)
-    leader = np.empty(groups, int)
+    return _without_chains(likeness, rows, label)
+
+
+def _without_chains(likeness: Likeness, rows: Array, label: Array) -> Array:
+    """Names each group after one of its members, and frees those that a chain of links has led far from that one."""
+    own = np.arange(len(rows))
+    leader = np.empty_like(own)
     leader[label] = own
     leader = leader[label]
     followers = np.flatnonzero(leader != own)
