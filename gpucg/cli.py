@@ -18,6 +18,7 @@ NOTATION = {
     "thousands": "the thousands separator",
     "date_format": "the form of dates, such as %%d/%%m/%%Y",
     "skip_rows": "rows below the header that hold no data",
+    "first_index": "0 or 1: the index of an svmlight file's first feature",
 }
 WORD_LISTS = {"missing": "a word that means no value", "not_missing": "a label that looks like no value, such as NA"}
 
@@ -92,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="P",
         help="add intervals of this coverage (0.9 if none is given)",
     )
+    predict.add_argument("--std", action="store_true", help="add standard deviations")
     init.add_argument("data", type=Path, help="a table")
     init.add_argument("--target", action="append", required=True, metavar="COL", help="a column to predict")
     init.add_argument("-o", "--output", type=Path, default=Path("job.yaml"), metavar="FILE", help="default: job.yaml")
@@ -121,7 +123,9 @@ def _predict(options: argparse.Namespace) -> None:
     from gpucg.jobs.predicting import check_output, predict_file
 
     check_output(options.output, [options.model, options.data], options.overwrite)
-    predict_file(options.model, options.data, options.output, options.id, options.coverage, _notation(options), _say)
+    predict_file(
+        options.model, options.data, options.output, options.id, options.coverage, options.std, _notation(options), _say
+    )
 
 
 def _init(options: argparse.Namespace) -> None:
@@ -129,7 +133,9 @@ def _init(options: argparse.Namespace) -> None:
     from gpucg.jobs.starter import write_starter
     from gpucg.tables.table import Notation
 
-    write_starter(options.data, options.target, options.output, Notation(**_notation(options)))
+    time = write_starter(options.data, options.target, options.output, Notation(**_notation(options)))
+    if time is not None:
+        print(f"The rows are in order of {time!r}, so data.time is set: the job is tested on the latest of them")
     print(f"Wrote {options.output}")
 
 

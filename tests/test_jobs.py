@@ -238,6 +238,22 @@ def test_a_sweep_survives_a_failure_ranks_by_validation_and_skips_what_is_done(f
     capsys.readouterr()
     assert main(["run", job]) == 0
     assert capsys.readouterr().out.count("skipped") == 2
+    model = folder / "out" / board.folder[0] / "model.npz"
+    model.write_bytes(b"")
+    assert main(["run", job, "--overwrite"]) == 0
+    assert "skipped" not in capsys.readouterr().out
+    assert gpucg.load(model).n_iter_ == 9
+
+
+def test_a_job_on_parts_notices_a_changed_part_and_another_jobs_checkpoint(folder):
+    sample_frame().to_parquet(folder / "parts", partition_cols=["colour"])
+    (folder / "out/checkpoint-0123456789abcdef").mkdir(parents=True)
+    (folder / "out/checkpoint-0123456789abcdef/000000.npz").touch()
+    job = write_job(folder, {"train": "parts"})
+    assert main(["run", job]) == main(["run", job]) == 0
+    assert "starts afresh" in metrics(folder)["notes"][0]
+    (folder / "parts/colour=red").rename(folder / "parts/colour=rose")
+    assert main(["run", job]) == 1
 
 
 def test_results_are_replaced_only_when_asked(folder, capsys):

@@ -1,33 +1,36 @@
 """Load a job's files once: split the rows, learn the encoding from the training rows, and make the arrays."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
-from sklearn.model_selection import GroupShuffleSplit
 from sklearn.preprocessing import LabelBinarizer
 
+from gpucg.data.copies import find_copies
 from gpucg.jobs.schema import DataSection, Job
+from gpucg.jobs.splitting import latest_rows, moments, random_rows
+from gpucg.jobs.targets import Targets, read_labels, read_values
 from gpucg.tables import cells
 from gpucg.tables.columns import Column
+from gpucg.tables.crossfitting import blocks_of
 from gpucg.tables.encoding import Audit, Encoding
-from gpucg.tables.kinds import kind_of
-from gpucg.tables.learning import encode_training
-from gpucg.tables.numerals import TRUE_OR_FALSE, numbers
+from gpucg.tables.learning import comparable, encode_training
+from gpucg.tables.numerals import numbers
 from gpucg.tables.reading import array_batches, read_arrays, read_table
-from gpucg.tables.table import DataError, Remedy, Table
+from gpucg.tables.sparse import first_index, sparse_features
+from gpucg.tables.table import DataError, Table
 from gpucg_kernels.arrays import Array
 
 MAPPED_BYTES = 2**26
 """A larger `.npy` file stays on disk, if the job uses a run of its columns and all of its rows."""
-MOST_CLASSES = 1000
 
 
 @dataclass
 class Dataset:
     encoding: Encoding
+    """It has no columns if X is sparse."""
     X: Array
     y: Array
     place: Callable[[int], str]
@@ -47,23 +50,21 @@ class Dataset:
 def load_dataset(job: Job) -> Dataset:
     loader = _Loader(job.data, job.task == "classification")
     dataset = loader.mapped() or loader.tabled()
+    names = [column.name for column in dataset.encoding.columns]
     if isinstance(job.data.test, Path):
-        dataset.test = loader.read(job.data.test, [column.name for column in dataset.encoding.columns])
+        dataset.test = loader.read(job.data.test, names)
     if dataset.test is not None:
-        dataset.X_test = loader.features(dataset.encoding, dataset.test)
+        dataset.X_test = loader.features(dataset, dataset.test)
         try:
-            names = [dataset.test.find(name) for name in dataset.encoding.targets]
+            targets = [dataset.test.find(name) for name in dataset.encoding.targets]
         except DataError:
             loader.note(f"{dataset.test.source} has no target column, so there are predictions but no test metrics")
         else:
-            dataset.y_test, dataset.scored = loader.targets(dataset.test, names, dataset.y.dtype == object)
-            if not dataset.scored.all():
-                loader.note(
-                    f"{dataset.test.source}: {(~dataset.scored).sum():,} rows have no target, so they are not scored"
-                )
+            dataset.y_test, dataset.scored = loader.targets(dataset.test, targets, dataset.y)
+            if unscored := (~dataset.scored).sum():
+                loader.note(f"{dataset.test.source}: {unscored:,} rows have no target, so they are not scored")
     if isinstance(job.data.unlabeled, Path):
-        table = loader.read(job.data.unlabeled, [column.name for column in dataset.encoding.columns])
-        dataset.unlabelled = loader.features(dataset.encoding, table)
+        dataset.unlabelled = loader.features(dataset, loader.read(job.data.unlabeled, names))
     dataset.notes = list(loader.notes)
     return dataset
 
@@ -79,21 +80,20 @@ class _Loader:
     def read(self, path: Path, wanted: list[str]) -> Table:
         return read_table(path, self.notation, wanted, self.note)
 
-    def features(self, encoding: Encoding, table: Table) -> Array:
-        readings = encoding.read(table)
-        audit = Audit(encoding, table.source).add(readings)
+    def features(self, dataset: Dataset, table: Table) -> Array:
+        if not dataset.encoding.columns:
+            return sparse_features(table, dataset.X.shape[1])
+        readings = dataset.encoding.read(table)
+        audit = Audit(dataset.encoding, table.source).add(readings)
         audit.refuse_blank_columns()
         self.notes |= dict.fromkeys(audit.notes())
-        return encoding.features(readings)
+        return dataset.encoding.features(readings)
+
+    def targets(self, table: Table, names: list[str], like: Array | None = None) -> Targets:
+        return read_labels(table, names[0], like) if self.classify else read_values(table, names)
 
     def tabled(self) -> Dataset:
-        data = self.data
-        if data.target_file:
-            table = Table.joined(list(array_batches(str(data.train), self._arrays())))
-        else:
-            table = self.read(data.train, list(map(str, data.target)))
-        kinds = {**table.kinds, **{table.find(name): kind for name, kind in data.types.items()}}
-        table = replace(table, notation=self.notation, kinds=kinds)
+        data, table = self.data, self._training_table()
         targets, features = self._roles(table)
         y, labelled = self.targets(table, targets)
         if not labelled.any():
@@ -105,34 +105,35 @@ class _Loader:
                 f"the first is {table.place(labelled.argmin())}"
             )
         groups = None if data.group is None else self._groups(table, table.find(data.group))
-        train, test = self._split(np.flatnonzero(labelled), groups)
-        rows = table.take(train)
-        y, groups = y[train], None if groups is None else groups[train]
+        train, test = self._split(table, features, y, np.flatnonzero(labelled), groups)
+        rows, y, groups = table.take(train), y[train], None if groups is None else groups[train]
         weight = None if data.weight is None else self._weights(rows, table.find(data.weight))
-        regressed = LabelBinarizer(neg_label=-1).fit_transform(y) if self.classify else y.reshape(len(y), -1)
-        encoding, X = encode_training(rows.select(features), regressed, weight, groups)
-        assert encoding is not None
+        if table.matrix is None:
+            ordered = data.time is not None
+            encoding, X = encode_training(rows.select(features), self._regressed(y), weight, groups, ordered=ordered)
+            assert encoding is not None
+        else:
+            encoding, X = Encoding(columns=[], notation=self.notation), sparse_features(rows)
         for name, reason in encoding.unused.items():
             self.note(f"{table.source}, column {name!r} {reason}, so it is not a feature")
         encoding = encoding.model_copy(update={"targets": targets, "id": self._identifier(table)})
         dataset = Dataset(encoding, X, y, rows.place, weight, groups, without_target=int((~labelled).sum()))
         dataset.test = table.take(test) if len(test) else None
         if data.unlabeled is True and not labelled.all():
-            dataset.unlabelled = self.features(encoding, table.take(np.flatnonzero(~labelled)))
+            dataset.unlabelled = self.features(dataset, table.take(np.flatnonzero(~labelled)))
         return dataset
 
     def mapped(self) -> Dataset | None:
         data = self.data
-        simple = not (
-            isinstance(data.test, float) or data.types or data.missing or self.classify or data.unlabeled is True
-        )
-        simple = simple and data.weight is None and data.group is None and data.train.suffix == ".npy"
-        if not simple or not data.train.is_file() or data.train.stat().st_size < MAPPED_BYTES:
+        picks_rows = isinstance(data.test, float) or data.unlabeled is True or data.time is not None
+        reads_cells = data.types or data.missing or self.classify or data.weight is not None or data.group is not None
+        is_large = data.train.suffix == ".npy" and data.train.is_file() and data.train.stat().st_size >= MAPPED_BYTES
+        if picks_rows or reads_cells or not is_large:
             return None
-        arrays = self._arrays()
-        head = next(array_batches(str(data.train), arrays, 4096))
+        arrays = read_arrays(data.train) | self._target_arrays()
+        head = next(array_batches(str(data.train), arrays, 1))
         targets, features = self._roles(head)
-        own, wanted = ([head.names.index(name) for name in names] for names in (features, targets))
+        own, wanted = (list(map(head.header.position, names)) for names in (features, targets))
         if "X" not in arrays or not all((np.diff(positions) == 1).all() for positions in (own, wanted)):
             return None
         y = arrays["y"] if data.target_file else arrays["X"][:, wanted[0] : wanted[-1] + 1]
@@ -142,65 +143,39 @@ class _Loader:
         X = arrays["X"][:, own[0] : own[-1] + 1]
         return Dataset(encoding, X, y[:, 0] if y.shape[1:] == (1,) else y, lambda row: f"row {row + 1}")
 
-    def targets(self, table: Table, names: list[str], as_text: bool | None = None) -> tuple[Array, Array]:
-        """The values, and which rows have them all."""
-        if self.classify and as_text is None:
-            as_text = self._holds_labels(table, names[0])
-        if as_text:
-            labels = cells.labels(table, names[0], must_know=True)
-            y, present = labels.to_numpy(zero_copy_only=False), labels.is_valid().to_numpy(zero_copy_only=False)
-        else:
-            remedy = Remedy("If these are labels", "types", {names[0]: "text"})
-            try:
-                y = np.column_stack([numbers(table, name).values for name in names])
-            except DataError as error:
-                if self.classify:
-                    raise DataError(error.problem, *error.remedies, remedy) from None
-                labelled = kind_of(table, names[0]) == "text"
-                raise (
-                    DataError(f"{error.problem} For labels, set task: classification.") if labelled else error
-                ) from None
-            y, present = y[:, 0] if len(names) == 1 else y, ~np.isnan(y).any(axis=1)
-            if self.classify:
-                if (y[present] % 1).any():
-                    raise table.error(names[0], (present & (y % 1 != 0)).argmax(), "is not a whole number.", remedy)
-                y = np.nan_to_num(y).astype(int)
-        if self.classify and (classes := len(set(y[present]))) > MOST_CLASSES:
-            raise DataError(
-                f"{table.source}, column {names[0]!r} has {classes:,} classes, but at most {MOST_CLASSES:,} are allowed"
-            )
-        return y, present
+    def _training_table(self) -> Table:
+        data = self.data
+        table = self.read(data.train, list(map(str, data.target)))
+        if data.target_file:
+            targets = Table.joined(list(array_batches(str(data.target_file), self._target_arrays())))
+            if len(targets) != len(table):
+                raise DataError(f"{table.source} has {len(table):,} rows, but {targets.source} has {len(targets):,}")
+            table = table.beside(targets)
+        if table.open_ended:  # the test file must count its features as this one does
+            self.notation = self.notation.model_copy(update={"first_index": first_index(table)})
+        kinds = {**table.kinds, **{table.find(name): kind for name, kind in data.types.items()}}
+        return replace(table, notation=self.notation, kinds=kinds)
 
-    def _holds_labels(self, table: Table, name: str) -> bool:
-        """True and false stay words, as the file has them."""
-        is_words = cells.is_text(table.column(name)) and cells.matches(cells.trimmed(table, name), TRUE_OR_FALSE).any()
-        return bool(is_words) or kind_of(table, name) != "number"
+    def _target_arrays(self) -> dict[str, Array]:
+        file = self.data.target_file
+        return {"y": next(iter(read_arrays(file).values()))} if file else {}
+
+    def _regressed(self, y: Array) -> Array:
+        return LabelBinarizer(neg_label=-1).fit_transform(y) if self.classify else y.reshape(len(y), -1)
 
     def _identifier(self, table: Table) -> str | None:
         return None if self.data.id is None else table.find(self.data.id)
 
-    def _arrays(self) -> dict[str, Array]:
-        file = self.data.target_file
-        return read_arrays(self.data.train) | ({"y": next(iter(read_arrays(file).values()))} if file else {})
-
     def _roles(self, table: Table) -> tuple[list[str], list[str]]:
         """The targets and the features."""
         data = self.data
-
-        def expand(names: list[str | int]) -> list[str]:  # a matrix's name stands for all its columns
-            matrices = [
-                [n for n in table.names if n.rpartition("_")[0] == name and n.rpartition("_")[2].isdecimal()]
-                for name in names
-            ]
-            found = (
-                matrix if matrix and name not in table.names else [table.find(name)]
-                for name, matrix in zip(names, matrices, strict=True)
-            )
-            return list(dict.fromkeys(name for group in found for name in group))
-
-        targets = expand(["y"] if data.target_file else data.target)
-        others = expand([name for name in (data.id, data.weight, data.group) if name is not None] + data.drop)
-        features = table.names if data.features is None else expand(data.features)
+        targets = _expand(table, ["y"] if data.target_file else data.target)
+        if table.matrix is not None:
+            if data.features is not None or data.drop:
+                raise DataError(f"{table.source} is sparse, so data.features and data.drop cannot choose among it")
+            return targets, []
+        others = _expand(table, [name for name in (data.id, data.weight, data.group) if name is not None] + data.drop)
+        features = table.names if data.features is None else _expand(table, data.features)
         if data.features is not None and (leaked := set(features) & set(targets)):
             raise DataError(f"{leaked.pop()!r} is both a target and in data.features")
         features = [name for name in features if name not in targets + others]
@@ -210,33 +185,42 @@ class _Loader:
             )
         return targets, features
 
-    def _split(self, rows: Array, groups: Array | None) -> tuple[Array, Array]:
-        fraction = self.data.test
-        if not isinstance(fraction, float):
+    def _split(
+        self, table: Table, features: list[str], y: Array, rows: Array, groups: Array | None
+    ) -> tuple[Array, Array]:
+        """The training rows, in time order if there is one, and the test rows."""
+        data = self.data
+        if data.time is not None:
+            times = moments(table.take(rows), table.find(data.time))
+            rows = rows[np.argsort(times, kind="stable")]
+        if not isinstance(data.test, float):
             return rows, rows[:0]
-        count = round(fraction * len(rows))
-        if not 0 < count < len(rows):
-            raise DataError(
-                f"data.test: {fraction} of {len(rows)} rows leaves none to {'train' if count else 'test'} on"
-            )
-        if groups is not None:
-            train, test = next(
-                GroupShuffleSplit(1, test_size=fraction, random_state=self.data.seed).split(rows, groups=groups[rows])
-            )
-            return rows[train], rows[test]
-        order = np.random.default_rng(self.data.seed).permutation(rows)
-        return np.sort(order[count:]), np.sort(order[:count])
+        if data.time is not None:
+            tested = latest_rows(np.sort(times), data.test)
+        else:
+            X = comparable(table.select(features)) if table.matrix is None else table.matrix
+            copies = find_copies(X[rows], self._regressed(y[rows]), data.seed)
+            blocks = blocks_of(len(rows), copies, None if groups is None else groups[rows])
+            tested = random_rows(blocks, data.test, data.seed)
+        return rows[~tested], rows[tested]
 
     def _groups(self, table: Table, name: str) -> Array:
-        values = cells.text(table, name, kept=["NA", *cells.NAMES, *self.notation.not_missing])
+        values = cells.labels(table, name, kept=["NA"])
         if values.null_count:
-            raise table.error(
-                name, values.is_null().to_numpy(zero_copy_only=False).argmax(), "is empty, but every row needs a group."
-            )
-        return pc.dictionary_encode(values).indices.to_numpy()
+            raise table.error(name, cells.is_null(values).argmax(), "is empty, but every row needs a group.")
+        return values.dictionary_encode().indices.to_numpy()
 
     def _weights(self, table: Table, name: str) -> Array:
         weight = numbers(table, name).values
         if not (weight >= 0).all():
             raise table.error(name, (weight >= 0).argmin(), "is not a weight. Weights must be numbers of at least 0.")
         return weight
+
+
+def _expand(table: Table, names: list[str | int]) -> list[str]:
+    """A matrix's name stands for all its columns."""
+    found = []
+    for name in names:
+        matrix = [own for own in table.names if re.fullmatch(rf"{re.escape(str(name))}_\d+", own)]
+        found += matrix if matrix and name not in table.names else [table.find(name)]
+    return list(dict.fromkeys(found))

@@ -84,6 +84,9 @@ class Folder:
         self.checkpoint.mkdir(parents=True, exist_ok=True)
         return any(self.checkpoint.glob("*.npz"))
 
+    def has_only_other_checkpoints(self) -> bool:
+        return any(self.path.glob("checkpoint-*/*.npz")) and not any(self.checkpoint.glob("*.npz"))
+
     @contextmanager
     def publishing(self, metrics: dict[str, Any]) -> Iterator[Path]:
         """Yields a place to write results. Earlier ones stay until all the new ones are ready."""

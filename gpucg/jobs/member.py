@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from gpucg.files import replacing, write_text
+from gpucg.files import write_text
 from gpucg.jobs.checkpoint import Checkpoint
 from gpucg.jobs.dataset import Dataset
+from gpucg.jobs.evaluation import evaluate, predict_test_rows, write_predictions
 from gpucg.jobs.folder import Folder
-from gpucg.jobs.predicting import prediction_columns
 from gpucg.jobs.schema import Job
-from gpucg.jobs.scoring import baselines, relevance, scores
+from gpucg.jobs.scoring import relevance
 from gpucg.runtime.journal import ReplayError
 from gpucg.runtime.mpi import communicator_of
-from gpucg.tables.writing import write_csv
 
 
 def run_member(
     job: Job, estimator: Any, dataset: Dataset, folder: Folder, resolved: dict[str, Any], say: Callable[[str], None]
 ) -> dict[str, Any]:
-    communicator, classify, notes = communicator_of(estimator.comm), job.task == "classification", list(dataset.notes)
+    communicator, notes = communicator_of(estimator.comm), list(dataset.notes)
 
     def show(message: Warning | str, *_: Any) -> None:
         if hasattr(message, "rows"):
@@ -33,6 +32,9 @@ def run_member(
             message = f"{job.data.train}: the target has gross outliers, which squared loss cannot ignore, at {places}"
         notes.append(str(message))
         say(f"Warning: {message}")
+
+    if communicator.leads and folder.has_only_other_checkpoints():
+        show(f"The checkpoint in {folder.path} is from another job or version of gpucg, so the fit starts afresh")
 
     estimator.journal = checkpoint = Checkpoint(folder.checkpoint, job.checkpoint_seconds)
     began = time.perf_counter()
@@ -49,14 +51,12 @@ def run_member(
     checkpoint.save()
     estimator.encoding_ = dataset.encoding
 
-    predicted = None if dataset.X_test is None else estimator.predict(dataset.X_test)
-    metrics: dict[str, Any] = {}
-    if predicted is not None and dataset.y_test is not None and dataset.scored is not None and dataset.scored.any():
-        metrics = scores(dataset.y_test[dataset.scored], predicted[dataset.scored], classify)
-        metrics["baselines"] = baselines(dataset, classify)
     errors = np.ravel(estimator.validation_rmse_)
+    held_out_rmse = None if errors[0] is None else float(np.sqrt(np.mean(errors**2)))
+    predicted = None if dataset.test is None else predict_test_rows(job, estimator, dataset, show)
+    metrics = {} if predicted is None else evaluate(job, estimator, dataset, predicted, held_out_rmse, show)
     metrics |= {
-        "validation_rmse": None if errors[0] is None else float(np.sqrt(np.mean(errors**2))),
+        "validation_rmse": held_out_rmse,
         "n_iter": np.asarray(estimator.n_iter_).tolist(),
         "stop_reason": np.asarray(estimator.stop_reason_).tolist(),
         "n_passes": estimator.n_passes_,
@@ -64,8 +64,8 @@ def run_member(
         "solver": estimator.solver_,
         "fit_seconds": seconds,
         "ranks": communicator.shard.count,
-        "n_train": len(dataset.X),
-        "n_test": 0 if predicted is None else len(predicted),
+        "n_train": len(dataset.y),
+        "n_test": 0 if predicted is None else len(predicted.values),
         "n_without_target": dataset.without_target,
         **{
             name: np.asarray(getattr(estimator, f"{name}_")).tolist()
@@ -82,34 +82,14 @@ def run_member(
 
         with folder.publishing(metrics) as staging:
             estimator.save(staging / "model.npz")
-            if dataset.test is not None:
-                _write_predictions(job, estimator, dataset, predicted, staging / "predictions.csv", show)
+            if predicted is not None:
+                write_predictions(dataset, predicted, staging / "predictions.csv")
             write_text(staging / "report.html", render(estimator, dataset, predicted, metrics))
     return communicator.broadcast(lambda: metrics)
 
 
 def _fit(estimator: Any, dataset: Dataset) -> None:
     estimator.fit(dataset.X, dataset.y, dataset.weight, X_unlabeled=dataset.unlabelled, groups=dataset.groups)
-
-
-def _write_predictions(
-    job: Job, estimator: Any, dataset: Dataset, predicted: Any, path: Any, warn: Callable[[str], None]
-) -> None:
-    assert dataset.test is not None
-    coverage, actual = job.coverage, dataset.y_test
-    if actual is not None and dataset.scored is not None and not dataset.scored.all():
-        actual = actual.astype(object)
-        actual[~dataset.scored] = None
-    try:
-        coverage and estimator.predict_interval(dataset.X[:1], coverage)
-    except ValueError as error:  # too few rows for intervals must not cost the fit
-        coverage = None
-        warn(f"predictions.csv has no intervals: {error}")
-    with replacing(path) as file:
-        write_csv(
-            file,
-            prediction_columns(estimator, dataset.test, dataset.encoding, dataset.X_test, predicted, coverage, actual),
-        )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Predictions as a CSV file, for a job's test rows and for `gpucg predict`."""
+"""`gpucg predict`: a saved model's predictions for a file, as a CSV file."""
 
 import re
 from collections.abc import Callable
@@ -10,41 +10,20 @@ from typing import Any
 from gpucg.estimators.storage import load
 from gpucg.files import replacing
 from gpucg.jobs.jobfile import JobError
+from gpucg.jobs.predictions import HEADER, predict
 from gpucg.runtime.mpi import communicator_of, launched_world
 from gpucg.tables.columns import Column
-from gpucg.tables.encoding import Audit, Encoding
+from gpucg.tables.encoding import Audit, Encoded, Encoding
 from gpucg.tables.numerals import NUMBER
 from gpucg.tables.parquet import parts_of
 from gpucg.tables.reading import read_batches
-from gpucg.tables.table import DataError, Notation, Table
+from gpucg.tables.sparse import sparse_features
+from gpucg.tables.table import DataError, Notation, Note, Table
 from gpucg.tables.writing import write_csv
-from gpucg_kernels.arrays import Array
 
-QUOTED = r'(?:[^"]|"")*'
-OWN_HEADER = rf'"{QUOTED}"(,"(prediction|lower|upper|std|probability)(_{QUOTED})?")+\n'
 HEADER_BYTES = 2**20
 OF_ONE_FILE = {"skip_rows", "delimiter", "sheet"}
 """What held for the training file need not for another. Skipping a row of units unasked could drop a row of data."""
-
-
-def prediction_columns(
-    estimator: Any,
-    table: Table,
-    encoding: Encoding,
-    X: Any,
-    predicted: Array,
-    coverage: float | None,
-    actual: Array | None = None,
-) -> list[tuple[str, Any]]:
-    """The ID or else the row number, then what is known and predicted for each target."""
-    columns = [("row", table.rows)] if encoding.id is None else [(encoding.id, table.column(encoding.id))]
-    values = {"prediction": predicted} if actual is None else {"actual": actual, "prediction": predicted}
-    if coverage is not None:
-        values["lower"], values["upper"] = estimator.predict_interval(X, coverage)
-    if predicted.ndim == 1:
-        return columns + list(values.items())
-    names = encoding.targets or list(map(str, range(predicted.shape[1])))
-    return columns + [(f"{kind}_{name}", array[:, i]) for i, name in enumerate(names) for kind, array in values.items()]
 
 
 def check_output(output: Path, inputs: list[Path], overwrite: bool) -> None:
@@ -55,7 +34,7 @@ def check_output(output: Path, inputs: list[Path], overwrite: bool) -> None:
         raise JobError(f"The output {output} is one of the inputs")
     with open(output, "rb") as file:
         head = file.read(HEADER_BYTES).decode(errors="replace")
-    if head and not overwrite and not re.match(OWN_HEADER, head):
+    if head and not overwrite and not re.match(HEADER, head):
         raise JobError(f"{output} exists, and `gpucg predict` did not write it. Pass --overwrite to replace it.")
 
 
@@ -65,56 +44,61 @@ def predict_file(
     output: Path,
     identifier: str | None,
     coverage: float | None,
+    std: bool,
     notation: dict[str, Any],
     say: Callable[[str], None],
-) -> int:
-    """Returns the number of rows. The output appears only once all of them are done."""
+) -> None:
+    """The output appears only once all the rows are done."""
     estimator = load(model).set_params(comm=launched_world())
     communicator, notes, rows = communicator_of(estimator.comm), dict[str, None](), 0
-    if coverage is not None and hasattr(estimator, "classes_"):
-        raise JobError("Intervals need a regression model")
-    names = list(vars(estimator).pop("feature_names_in_", []))
-    encoding = getattr(estimator, "encoding_", Encoding(columns=[Column(name=name) for name in names]))
+    if hasattr(estimator, "classes_") and (std or coverage is not None):
+        raise JobError("Intervals and standard deviations need a regression model")
+    names = list(getattr(estimator, "feature_names_in_", []))
+    if names:  # they are matched here
+        del estimator.feature_names_in_
+    encoding = getattr(estimator, "encoding_", None) or Encoding(columns=[Column(name=name) for name in names])
     written = Notation(**(encoding.notation.model_dump(exclude=OF_ONE_FILE) | notation))
     batches = read_batches(data, written, [column.name for column in encoding.columns], notes.setdefault)
     first = next(batches)
-    encoding = _fitted_to(first, encoding, identifier, estimator.n_features_in_, notes.setdefault)
+    identifier = first.find(identifier) if identifier is not None else _own_id(first, encoding, notes.setdefault)
+    if first.matrix is None and not (encoding.columns and encoding.named):
+        encoding = _by_position(first, encoding, identifier, estimator.n_features_in_)
     audit = Audit(encoding, first.source)
     with communicator.working(), replacing(output) if communicator.leads else nullcontext() as file:
         for table in chain([first], batches):
-            readings = encoding.read(table)
-            audit.add(readings)
-            X = encoding.features(readings)
-            columns = prediction_columns(estimator, table, encoding, X, estimator.predict(X), coverage)
+            if table.matrix is None:
+                readings = encoding.read(table)
+                audit.add(readings)
+                X: Any = Encoded(encoding.features(readings))
+            else:
+                X = sparse_features(table, estimator.n_features_in_)
+            predicted = predict(estimator, X, coverage, std)
             if file:
-                write_csv(file, columns, header=not rows)
+                write_csv(file, predicted.columns(table, identifier, encoding.targets), header=not rows)
             rows += len(table)
         audit.refuse_blank_columns()
     if communicator.leads:
         for note in [*notes, *audit.notes()]:
             say(f"Note: {note}")
         say(f"Wrote {rows:,} predictions to {output}")
-    return rows
 
 
-def _fitted_to(
-    table: Table, encoding: Encoding, identifier: str | None, features: int, note: Callable[[str], Any]
-) -> Encoding:
-    """Settle the ID column, and take the columns in order if the model knows no names."""
-    if identifier is not None:
-        identifier = table.find(identifier)
-    elif encoding.id is not None:
-        try:
-            identifier = table.find(encoding.id)
-        except DataError:
-            note(f"{table.source} has no column {encoding.id!r}, so rows are numbered instead")
-    columns = encoding.columns or [Column(name=name) for name in table.names if name != identifier]
-    if not encoding.columns:
-        if len(columns) != features:
-            raise DataError(
-                f"{table.source} has {len(columns)} columns, but the model takes {features} and knows no names for them"
-            )
-        numbered = table.names == list(map(str, range(features)))  # the header that pandas gives an array
-        if table.lines is not None and not numbered and all(re.match(NUMBER, column.name) for column in columns):
-            raise DataError(f"{table.source} needs a header, but its first row holds numbers")
-    return encoding.model_copy(update={"id": identifier, "columns": columns})
+def _own_id(table: Table, encoding: Encoding, note: Note) -> str | None:
+    """The job's ID column, if this table has it."""
+    try:
+        return None if encoding.id is None else table.find(encoding.id)
+    except DataError:
+        note(f"{table.source} has no column {encoding.id!r}, so rows are numbered instead")
+        return None
+
+
+def _by_position(table: Table, encoding: Encoding, identifier: str | None, width: int) -> Encoding:
+    """For a model that knows no names, give its columns the table's, in order."""
+    names = [name for name in table.names if name != identifier]
+    if len(names) != width:
+        raise DataError(f"{table.source} has {len(names)} columns, but the model takes {width} and knows no names")
+    numbered = table.names == list(map(str, range(width)))  # the header that pandas gives an array
+    if table.lines is not None and not numbered and all(re.match(NUMBER, name) for name in names):
+        raise DataError(f"{table.source} needs a header, but its first row holds numbers")
+    columns = [column.model_copy(update={"name": names[int(column.name)]}) for column in encoding.columns]
+    return encoding.model_copy(update={"columns": columns or [Column(name=name) for name in names]})

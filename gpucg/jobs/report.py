@@ -17,10 +17,18 @@ from gpucg.backends.devices import CUDA_BACKENDS, array_module, describe
 from gpucg.estimators.plots import plot_convergence
 from gpucg.jobs.dataset import Dataset
 from gpucg.jobs.folder import to_json
+from gpucg.jobs.predictions import Predictions
 from gpucg_kernels.arrays import Array
 
 PLOTTED_ROWS = 4000
-HEADINGS = {"test_rmse": "Test RMSE", "test_r2": "Test R²", "test_accuracy": "Test accuracy"}
+LISTED_CLASSES = 50
+HEADINGS = {
+    "test_log_loss": "Test log loss",
+    "test_auc": "Test AUC",
+    "test_accuracy": "Test accuracy",
+    "test_rmse": "Test RMSE",
+    "test_r2": "Test R²",
+}
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d232a; max-width: 1040px; margin: 24px auto; padding: 0 16px }
@@ -33,16 +41,22 @@ td:first-child { min-width: 6em } meter { width: 100%; min-width: 160px }
 """
 
 
-def render(estimator: Any, dataset: Dataset, predicted: Array | None, metrics: dict[str, Any]) -> str:
+def render(estimator: Any, dataset: Dataset, predictions: Predictions | None, metrics: dict[str, Any]) -> str:
     targets = dataset.encoding.targets
-    sections = {"Accuracy": _accuracy(metrics), "Fit": _table([], _fit_facts(estimator, metrics))}
+    sections = {"Accuracy": _accuracy(metrics)}
+    if "test_by_class" in metrics:
+        sections["Classes"] = _classes(metrics["test_by_class"])
+    sections["Fit"] = _table([], _fit_facts(estimator, metrics))
+    if metrics.get("calibration"):
+        subject = "probability" if hasattr(estimator, "classes_") else "coverage"
+        sections["Calibration"] = _calibration(metrics["calibration"], subject)
     sections["Convergence"] = _figure("Convergence", lambda ax: plot_convergence(estimator, ax))
     if found := metrics["feature_relevance"]:
         top = max(found.values()) or 1
         rows = [(name, f"{value:.4g}", value / top) for name, value in sorted(found.items(), key=lambda pair: -pair[1])]
         sections["Feature relevance"] = _table(["Column", "Effect of shuffling it", ""], rows[:20])
-    if predicted is not None and dataset.y_test is not None and "baselines" in metrics:
-        actual, predicted = dataset.y_test[dataset.scored], predicted[dataset.scored]
+    if predictions is not None and dataset.y_test is not None and "baselines" in metrics:
+        actual, predicted = dataset.y_test[dataset.scored], predictions.values[dataset.scored]
         if hasattr(estimator, "classes_"):
             sections["Predicted against actual"] = _confusion(actual, predicted)
         else:
@@ -70,7 +84,27 @@ def _accuracy(metrics: dict[str, Any]) -> str:
     keys = [key for key in HEADINGS if key in metrics]
     models = {"gpucg": metrics} | {f"{name} baseline": found for name, found in metrics["baselines"].items()}
     rows = ([name, *(_number(found[key]) for key in keys)] for name, found in models.items())
-    return _table(["Model", *(HEADINGS[key] for key in keys)], rows)
+    table = _table(["Model", *(HEADINGS[key] for key in keys)], rows)
+    if coverage := metrics.get("coverage"):
+        return f"{table}<p>Achieved coverage of {coverage['promised']:.0%} intervals: {coverage['achieved']:.1%}</p>"
+    return table
+
+
+def _classes(by_class: dict[str, dict[str, Any]]) -> str:
+    commonest = sorted(by_class.items(), key=lambda pair: -pair[1]["rows"])[:LISTED_CLASSES]
+    rows = ([label, _number(own["precision"]), _number(own["recall"]), f"{own['rows']:,}"] for label, own in commonest)
+    return _table(["Class", "Precision", "Recall", "Test rows"], rows)
+
+
+def _calibration(points: list[dict[str, float]], subject: str) -> str:
+    promised, achieved, rows = (np.array([point[key] for point in points]) for key in ("promised", "achieved", "rows"))
+
+    def draw(ax: Any) -> None:
+        ax.axline((1, 1), slope=1, color="0.3", linewidth=1)
+        ax.errorbar(promised, achieved, 2 * np.sqrt(promised * (1 - promised) / rows), fmt="o-", capsize=3)
+        ax.set(xlabel=f"stated {subject}", ylabel="share of test rows, ± 2 s.e.")
+
+    return _figure("Calibration", draw)
 
 
 def _fit_facts(estimator: Any, metrics: dict[str, Any]) -> list[tuple[str, str]]:

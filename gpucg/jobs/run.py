@@ -17,9 +17,10 @@ from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.member import run_member
 from gpucg.jobs.schema import Job
 from gpucg.runtime.mpi import communicator_of, launched_world
+from gpucg.tables.parquet import parts_of
 from gpucg.tables.writing import write_csv
 
-SHOWN = ("validation_rmse", "test_rmse", "test_r2", "test_accuracy", "fit_seconds")
+SHOWN = ("test_log_loss", "test_auc", "test_accuracy", "validation_rmse", "test_rmse", "test_r2", "fit_seconds")
 
 
 class Runner:
@@ -28,8 +29,6 @@ class Runner:
         self.communicator = communicator_of(self.comm)
         self.say = say if self.communicator.leads else lambda _: None
         for path in job.data.files:
-            if not path.is_file():
-                raise JobError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
             if path.resolve() in [(output / name).resolve() for name in RESULTS]:
                 raise JobError(f"{path} is an input, but the job would replace it. Choose another output.")
         if "backend" not in job.grid and job.parameters["backend"] != "auto":
@@ -45,7 +44,7 @@ class Runner:
                     f"{self.output} already holds this job's results ({_summary(finished)}). --overwrite runs it again."
                 )
             elif self.job.grid:
-                self._sweep(folder, self.overwrite or bool(finished))
+                self._sweep(folder, self.overwrite or bool(finished), again=self.overwrite and bool(finished))
             else:
                 self.say(f"{_summary(self._fit({}, folder, self.overwrite))}. Results are in {self.output}")
 
@@ -65,20 +64,24 @@ class Runner:
                 f"Plan: {plan}\nEstimated time: {plan.expected_seconds:.2g} s. Estimated memory: {in_words(memory)}."
             )
 
-    def _sweep(self, folder: Folder, overwrite: bool) -> None:
+    def _sweep(self, folder: Folder, overwrite: bool, again: bool) -> None:
+        """With `again`, finished members are refitted too, but only once if the sweep is interrupted."""
         self.communicator.broadcast(lambda: folder.claim(overwrite))
         members, rows = list(self.job.members()), []
         for number, changes in enumerate(members, 1):
             identity = fingerprint(self._identity(changes))
             own = Folder(self.output / "members" / identity[:8], identity)
             self.say(f"Member {number} of {len(members)}: {to_json(changes)}")
-            if metrics := self.communicator.broadcast(own.finished):
+            refitted = folder.checkpoint / identity
+            is_due = again and not self.communicator.broadcast(refitted.exists)
+            if not is_due and (metrics := self.communicator.broadcast(own.finished)):
                 self.say("Finished already, so skipped")
             else:
                 self._dataset  # noqa: B018 - a bad file ends the sweep, and is not a member's failure
                 try:
                     with self.communicator.working():
                         metrics = self._fit(changes, own, True)
+                    self.communicator.broadcast(refitted.touch)
                     self.say(_summary(metrics))
                 except Exception as error:
                     metrics = {"error": f"{type(error).__name__}: {error}"}
@@ -116,10 +119,14 @@ class Runner:
 
     def _identity(self, changes: dict[str, Any]) -> Any:
         """All that decides a member's results. Files count by their contents, wherever they are."""
-        data = {key: self._digests[value] if isinstance(value, Path) else value for key, value in self.job.data}
+        data = {key: self._contents(value) if isinstance(value, Path) else value for key, value in self.job.data}
         data["types"] = str(self.job.data.types)
         model = self.job.parameters | changes | {"verbose": None}
-        return [data, list(self._digests.values()), model, self.job.task, self.job.coverage]
+        return [data, list(self._digests.values()), model, self.job.task, self.job.coverage, self.job.std]
+
+    def _contents(self, path: Path) -> list[tuple[str, list[str]]]:
+        """The folders called name=value above a part are data too."""
+        return [(self._digests[part], [name for name in part.parts if "=" in name]) for part in parts_of(path)]
 
     @cached_property
     def _digests(self) -> dict[Path, str]:
@@ -131,7 +138,7 @@ class Runner:
         for note in dataset.notes:
             self.say(f"Note: {note}")
         tested = 0 if dataset.test is None else len(dataset.test)
-        self.say(f"{len(dataset.X):,} training rows, {tested:,} test rows, {dataset.X.shape[1]:,} features")
+        self.say(f"{len(dataset.y):,} training rows, {tested:,} test rows, {dataset.X.shape[1]:,} features")
         return dataset
 
 

@@ -18,6 +18,7 @@ from pydantic import (
     create_model,
     model_validator,
 )
+from sklearn.model_selection import TimeSeriesSplit
 
 from gpucg.estimators.parameters import FIELDS, Parameters, check_parameters, check_value
 from gpucg.krylov.discrepancy import Discrepancy
@@ -25,6 +26,7 @@ from gpucg.tables.parquet import parts_of
 from gpucg.tables.table import Kind, Notation, nearest
 
 MOST_MEMBERS = 1000
+FORWARD_FOLDS = 3
 PARAMETERS = [name for name in FIELDS if name != "comm"]
 """The launcher, not the file, says which ranks there are."""
 
@@ -98,6 +100,7 @@ class DataSection(Section, Notation):
     id: Name | None = None
     weight: Name | None = None
     group: Name | None = None
+    time: Name | None = None
     unlabeled: Annotated[bool | Path, BeforeValidator(lambda v, info: v if isinstance(v, bool) else _path(v, info))] = (
         False
     )
@@ -106,7 +109,9 @@ class DataSection(Section, Notation):
     not_missing: Words = []
 
     @model_validator(mode="after")
-    def _marks_differ(self) -> "DataSection":
+    def _consistent(self) -> "DataSection":
+        if self.time is not None and self.group is not None:
+            raise ValueError("time and group cannot both decide which rows are held out. Remove one.")
         if self.decimal and self.decimal == self.thousands:
             raise ValueError(f"decimal and thousands are both {self.decimal!r}")
         return self
@@ -148,13 +153,14 @@ class Job(Section):
     model: ModelSection = ModelSection()
     sweep: Annotated[SweepSection, BeforeValidator(_flatten_sweep)] = SweepSection()
     coverage: float | None = Field(None, gt=0, lt=1)
+    std: bool = False
     checkpoint_seconds: float = Field(30, ge=0)
     output: RelativePath | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> "Job":
-        if self.task == "classification" and (len(self.data.target) > 1 or self.coverage):
-            raise ValueError("task: classification takes one target, and no coverage")
+        if self.task == "classification" and (len(self.data.target) > 1 or self.coverage or self.std):
+            raise ValueError("task: classification takes one target, and no coverage or std")
         if (members := math.prod(map(len, self.grid.values()))) > MOST_MEMBERS:
             raise ValueError(f"the sweep has {members:,} combinations, but at most {MOST_MEMBERS:,} are allowed")
         if not self.grid:
@@ -166,6 +172,7 @@ class Job(Section):
         given = {name: getattr(self.model, name) for name in PARAMETERS}
         if given["cv"] is None and (self.coverage or self.grid):  # both need held-out rows, whatever the rule
             given["cv"] = "auto"
+        given["cv"] = self._folds(given["cv"])
         return given | ({} if "verbose" in self.model.model_fields_set else {"verbose": True})
 
     @property
@@ -174,4 +181,12 @@ class Job(Section):
 
     def members(self) -> Iterator[dict[str, Any]]:
         """What each combination of the sweep changes. A job without a sweep has one member, which changes nothing."""
-        return (dict(zip(self.grid, values, strict=True)) for values in product(*self.grid.values()))
+        for values in product(*self.grid.values()):
+            changes = dict(zip(self.grid, values, strict=True))
+            yield changes | ({"cv": self._folds(changes["cv"])} if "cv" in changes else {})
+
+    def _folds(self, cv: Any) -> Any:
+        """Rows in time order are validated forwards."""
+        if self.data.time is None or isinstance(cv, list):
+            return cv
+        return TimeSeriesSplit(cv if isinstance(cv, int) else FORWARD_FOLDS)

@@ -4,22 +4,29 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
+
 from gpucg.estimators.parameters import FIELDS, allowed
 from gpucg.files import write_text
 from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.schema import PARAMETERS
+from gpucg.jobs.splitting import moments
 from gpucg.tables.kinds import kind_of
 from gpucg.tables.reading import read_batches
-from gpucg.tables.table import Notation
+from gpucg.tables.table import DataError, Notation, Table
+
+STEPS_PER_RESTART = 10
 
 
-def write_starter(data: Path, targets: list[str], path: Path, notation: Notation) -> None:
+def write_starter(data: Path, targets: list[str], path: Path, notation: Notation) -> str | None:
+    """Returns the column that puts the rows in time order, if there is one."""
     if path.exists():
         raise JobError(f"{path} exists already. Remove it, or name another file with -o.")
     table = next(read_batches(data, notation, targets, lambda _: None))
     targets = [table.find(name) for name in targets]
     kinds = {name: kind_of(table, name) for name in table.names[:100]}
     classify = len(targets) == 1 and kind_of(table, targets[0]) == "text"
+    time = next((name for name, kind in kinds.items() if kind == "date" and _runs_in_order(table, name)), None)
     settings = []
     for name in (name for name in PARAMETERS if name != "verbose"):
         settings.append(f"  # {FIELDS[name].metadata['meaning']}. It takes {allowed(name).replace('None', 'null')}.")
@@ -31,6 +38,7 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
         f"  target: {_yaml(targets[0] if len(targets) == 1 else targets)}",
         "  test: 0.2  # a fraction of the rows, or a file",
         *(f"  {name}: {_yaml(value)}" for name, value in notation.model_dump(exclude_defaults=True).items()),
+        f"  {'# ' * (time is None)}time: {_yaml(time)}  # a column of dates: test and validate on later rows",
         "  # drop: []  # columns to leave out",
         "  # id: null  # a column to copy into the predictions",
         "  # weight: null  # a column of sample weights",
@@ -45,6 +53,17 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
         f"output: {_yaml(f'runs/{path.stem}')}",
     ]
     write_text(path, "\n".join(lines) + "\n")
+    return time
+
+
+def _runs_in_order(table: Table, name: str) -> bool:
+    """Forwards or backwards. It may start again now and then, as it does for each shop of a chain."""
+    try:
+        steps = np.diff(moments(table, name))
+    except DataError:  # the job itself reports this, if it matters
+        return False
+    forwards, backwards = (steps > 0).sum(), (steps < 0).sum()
+    return bool(max(forwards, backwards) >= STEPS_PER_RESTART * max(1, min(forwards, backwards)))
 
 
 def _yaml(value: object) -> str:
