@@ -186,6 +186,8 @@ def test_one_column_settles_the_decimal_mark_of_another(tmp_path):
 def test_codes_are_categories(tmp_path):
     read(tmp_path, ["01234", "98101", "10001"] * 3, "text")
     read(tmp_path, [*map(str, range(1000, 1012)), "PC 17599", "A/5 21171", "C536379"] * 2, "text")
+    read(tmp_path, ["1", "2", "3", "4+"] * 3, "text")
+    read(tmp_path, ["10.0.0.1", "192.168.1.1", "555 1234"], "text")
 
 
 def test_the_last_date_of_int96_is_kept(tmp_path):

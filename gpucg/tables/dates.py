@@ -18,7 +18,7 @@ SECOND = 10**6
 DAY = 86_400 * SECOND
 """In microseconds, whose whole numbers a float holds exactly for centuries."""
 CLOCK = (
-    r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?[\s\x{202f}]?(?P<half>[AaPp]\.?[Mm]\.?)?"
+    r"(?P<hour>\d+):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?[\s\x{202f}]?(?P<half>[AaPp]\.?[Mm]\.?)?"
     r"\s?(?:Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
 )
 FORMATS = [

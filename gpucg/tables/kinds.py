@@ -1,17 +1,18 @@
 """Tell what a column holds from what most of it looks like, so that a stray cell is reported and changes nothing."""
 
+from functools import partial
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpucg.tables import cells
 from gpucg.tables.dates import CLOCK
-from gpucg.tables.numerals import CURRENCY, SPACES, TRUE_OR_FALSE, WITH_UNIT, plain_numbers
+from gpucg.tables.numerals import TRUE_OR_FALSE, WITH_UNIT, plain_numbers, well_formed
 from gpucg.tables.table import Kind, Table
+from gpucg_kernels.arrays import Array
 
-NUMBER_LIKE = (
-    rf"^['(<>~=\"]*[-+−]?({CURRENCY})?[{SPACES}]*[-+−(]?[.,]?\d[\d.,'’_\s{SPACES}]*([eE][+-]?\d+)?"
-    rf"[)\"-]?[{SPACES}]?(%|{CURRENCY})?\)?$"
-)
+DECORATED = r"^['<>~=\"]+\s?-?[\d.,]+\"?$"
+"""Such as <0.5. A column of these is meant as numbers, though it cannot be read."""
 DATES = (
     r"\d{4}[-/.](\d\d?|[A-Za-z]{3})[-/.]\d\d?",
     r"\d{4}-(0[1-9]|1[0-2])",
@@ -40,6 +41,8 @@ def kind_of(table: Table, name: str) -> Kind:
         return "date"
     if pa.types.is_time(stored) or pa.types.is_duration(stored):
         return "time"
+    if pa.types.is_binary(stored) or pa.types.is_large_binary(stored):
+        return "text"
     values = table.whole.column(name)
     if not cells.is_text(values):
         return "number"
@@ -56,18 +59,22 @@ def _kind_of_text(table: Table, name: str) -> Kind:
     counts = pc.value_counts(cells.measures(table, name).drop_null())
     distinct, weights = counts.field("values"), counts.field("counts").to_numpy()
 
-    def mostly(pattern: str) -> bool:
-        matching = cells.matches(distinct, pattern)
+    def mostly(matching: Array) -> bool:
         return bool(2 * matching.sum() >= len(matching) or 2 * weights[matching].sum() >= weights.sum())
 
-    if cells.matches(distinct, TRUE_OR_FALSE).all():
+    matches = partial(cells.matches, distinct)
+    if matches(TRUE_OR_FALSE).all():
         return "number"
-    if mostly(DATE_LIKE):
+    if mostly(matches(DATE_LIKE)):
         return "date"
-    if mostly(f"^{CLOCK}$"):
+    if mostly(matches(f"^{CLOCK}$")):
         return "time"
-    if mostly(r"^\d+$") and not cells.matches(distinct, r"^-\d+$|^\d*[.,]\d+$").any():
-        has_leading_zeros = cells.matches(distinct, r"^0\d+$").any()
-        if has_leading_zeros or cells.matches(distinct, CODE).sum() >= FEWEST_CODES:
+    is_number, is_few = well_formed(distinct), len(distinct) <= FEW_VALUES
+    if mostly(matches(r"^\d+$")) and not matches(r"^-\d+$|^\d*[.,]\d+$").any():
+        are_codes = matches(r"^0\d+$").any() or matches(CODE).sum() >= FEWEST_CODES
+        are_grades = is_few and weights[~is_number].sum() >= FEWEST_CODES  # such as 1, 2, 3 and 4+
+        if are_codes or are_grades:
             return "text"
-    return "number" if mostly(NUMBER_LIKE) or (len(distinct) > FEW_VALUES and mostly(WITH_UNIT)) else "text"
+    if mostly(is_number):
+        return "number"
+    return "number" if not is_few and mostly(is_number | matches(WITH_UNIT) | matches(DECORATED)) else "text"

@@ -61,6 +61,17 @@ def plain_numbers(values: Any) -> Array | None:
         return None
 
 
+def well_formed(values: Any) -> Array:
+    """Which cells are numbers under one decimal mark or the other."""
+    return np.logical_or(*_fits(values))
+
+
+def _fits(values: Any) -> tuple[Array, Array]:
+    """Which cells fit a decimal point, and which a decimal comma."""
+    digits = pc.struct_field(pc.extract_regex(pc.utf8_trim_whitespace(values), AMOUNT), "digits")
+    return cells.matches(digits, _digits(".")), cells.matches(digits, _digits(","))
+
+
 def _floats(values: Any) -> Array:
     return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
@@ -82,7 +93,7 @@ def _parse(table: Table, name: str, usual: DecimalMark | None, remedies: tuple[R
     if (wrong := ~cells.matches(digits, _digits(decimal or ".", table.notation.thousands)) & ~gaps).any():
         position = int(wrong.argmax())
         if cells.matches(written, WITH_UNIT)[position]:
-            raise table.error(name, position, "is not a number. Give the unit in the header instead.", *remedies)
+            raise table.error(name, position, "is not a number. A unit belongs in the header.", *remedies)
         raise table.error(name, position, "is not a number.", *_remedies(table, written, position), *remedies)
     units = pc.binary_join_element_wise(parts.field("before"), parts.field("after"), "")
     percent = _one_unit(table, name, units, gaps) == "%"
@@ -112,10 +123,10 @@ def _one_unit(table: Table, name: str, units: Any, gaps: Array) -> str:
 
 def _remedies(table: Table, written: Any, position: int) -> list[Remedy]:
     value = written[position].as_py()
-    marks: tuple[DecimalMark, ...] = (",", ".")
-    fitting = [mark for mark in marks if cells.matches(written[position : position + 1], _digits(mark))[0]]
-    if fitting:
-        return [Remedy(f"If {fitting[0]!r} is the decimal mark of the whole file", "decimal", fitting[0])]
+    point, comma = _fits(written[position : position + 1])
+    if point[0] or comma[0]:
+        mark = "," if comma[0] else "."
+        return [Remedy(f"If {mark!r} is the decimal mark of the whole file", "decimal", mark)]
     no_value = Remedy("If it means no value", "missing", [value[:40]])
     if table.rows[position] == 1 and table.lines is not None and not re.search(r"^#|\d\d", value):
         return [Remedy("If this row holds units", "skip_rows", 1), no_value]
@@ -145,8 +156,7 @@ def _votes(values: Any) -> _Votes:
     voters = _marked(values[:: max(1, len(values) // VOTERS)])
     if len(voters) < STRAY_SHARE * VOTERS:
         voters = _marked(values)[:VOTERS]
-    digits = pc.struct_field(pc.extract_regex(pc.utf8_trim_whitespace(voters), AMOUNT), "digits")
-    point, comma = cells.matches(digits, _digits(".")), cells.matches(digits, _digits(","))
+    point, comma = _fits(voters)
     return _Votes(int((point & ~comma).sum()), int((comma & ~point).sum()), int((point & comma).sum()))
 
 

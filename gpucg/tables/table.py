@@ -177,7 +177,7 @@ class Table:
     def advising(self, problem: str, *remedies: Remedy) -> DataError:
         """A program has no settings for its tables, but can convert them."""
         if remedies and not self.from_file:
-            return DataError(f"{problem} Correct the column, or convert it to numbers, dates or categories.")
+            return DataError(f"{problem} Correct the column, or give it a numeric, date or categorical dtype.")
         return DataError(problem, *remedies)
 
     @classmethod
