@@ -1,6 +1,5 @@
 """What `kernel`, `lengthscale` and `standardize` mean: from the user's request and the rows to a kernel."""
 
-import time
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,20 +8,21 @@ import numpy as np
 from gpucg.data.folds import Fold
 from gpucg.data.outliers import centre_and_scale, fences
 from gpucg.data.rows import Data, Sample
+from gpucg.metric.constants import varies
 from gpucg.metric.descent import Flexibility
-from gpucg.metric.hyperparameters import Hyperparameters
+from gpucg.metric.sample import LearningSample, learning_sample
 from gpucg.metric.search import Search, learn
-from gpucg.operators.geometry import Geometry
+from gpucg.operators.geometry import UNUSED, Geometry
 from gpucg.operators.inputs import checked_lengthscale, find_profile
 from gpucg.operators.kinds import AnyKernel
-from gpucg.operators.lazy import USERS_OWN, LazyKernel, LinearKernel
+from gpucg.operators.lazy import USERS_OWN
 from gpucg.operators.stored import StoredKernel
+from gpucg.operators.sums import Part, weighted_sum
 from gpucg.runtime.runtime import Runtime
 from gpucg_kernels.arrays import Array, namespace
-from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial, matern32
+from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial
 
 SAMPLE_VALUES, SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 2**23, 2**17, 4096
-FEWEST_GROUPS = 100
 TIME_SHARE = 0.25
 """Of `max_time`, for the search."""
 
@@ -34,6 +34,8 @@ class KernelRequest:
     standardize: bool = True
     degree: int = 3
     coef0: float = 1.0
+    forward: bool = False
+    """Whether the rows are in time order, and later ones are to be predicted from earlier ones."""
 
     @property
     def learns_scales(self) -> bool:
@@ -51,7 +53,7 @@ class LearnedKernel:
 class Samples(NamedTuple):
     scaling: Sample
     """Random rows, for means and deviations."""
-    learning: Sample
+    learning: LearningSample
     """Those of them whose targets may be looked at, with the targets standardised and the weights of mean 1."""
 
 
@@ -61,10 +63,11 @@ def learn_kernel(
     """The kernel, and random rows outside the first fold as it sees them. With no `effort`, the time left sets it."""
     if request.family == "precomputed":
         return LearnedKernel(StoredKernel()), data.sample(np.arange(1), runtime.xp)
-    samples = _draw_samples(data, folds, request.standardize, seed, runtime)
+    samples = draw_samples(request, data, folds, seed, runtime)
     search = Search(data.rows, seed, runtime.map)
     if effort is None and runtime.timed and request.learns_scales:
-        effort = runtime.decide("effort", float, lambda: _affordable_effort(samples.learning, search, runtime))
+        seconds = TIME_SHARE * runtime.seconds_left
+        effort = runtime.decide("effort", float, lambda: search.affordable_effort(samples.learning, seconds))
     search = search._replace(effort=1.0 if effort is None else effort)
     learned = runtime.decide(
         "kernel", LearnedKernel, lambda: _learn(request, samples, search), {USERS_OWN: request.family}
@@ -72,65 +75,55 @@ def learn_kernel(
     return learned, replace(samples.learning, x=learned.kernel.points(samples.learning.x))
 
 
-def _draw_samples(data: Data, folds: tuple[Fold, ...], centred: bool, seed: int, runtime: Runtime) -> Samples:
-    xp, values = runtime.xp, min(SAMPLE_VALUES, runtime.memory_limit // 160)
+def draw_samples(request: KernelRequest, data: Data, folds: tuple[Fold, ...], seed: int, runtime: Runtime) -> Samples:
+    values = min(SAMPLE_VALUES, runtime.memory_limit // 160)
     rows = data.draw(seed, min(SAMPLE_ROWS, max(values // data.X.shape[1], FEWEST_SAMPLE_ROWS)))
-    scaling = data.sample(rows, xp)
-    own = scaling[xp.asarray(_learnable(rows, folds, data.groups))]
-    centre, scale = map(xp.asarray, centre_and_scale(own.y, own.weight))
-    y = (xp.clip(own.y, *fences(own.y)) - (centre if centred else 0)) / scale
-    return Samples(scaling, Sample(own.x, y, own.weight / own.weight.mean()))
-
-
-def _learnable(rows: Array, folds: tuple[Fold, ...], groups: Array | None) -> Array:
-    """Positions in `rows` that may shape the geometry: not the first fold's, and one from each group."""
-    kept = np.flatnonzero(~np.isin(rows, folds[0].excluded)) if folds else np.arange(len(rows))
-    if groups is None:
-        return kept
-    # Rows of one group predict each other too well, which would make leave-one-out error favour overfitting.
-    firsts = np.sort(np.unique(groups[rows[kept]], return_index=True)[1])
-    return kept[firsts] if len(firsts) >= FEWEST_GROUPS else kept
-
-
-def _affordable_effort(sample: Sample, search: Search, runtime: Runtime) -> float:
-    descent, features = search.descent(sample), sample.x.shape[1]
-    xp, seconds = runtime.xp, []
-    rows = min(descent.block_rows, len(sample))
-    x = xp.asarray(np.random.default_rng(0).standard_normal((1, rows, features)))
-    block = replace(sample[xp.arange(rows)[None]], x=x)
-    for _ in range(2):  # the first call is cold
-        began = time.perf_counter()
-        Hyperparameters.start(np.full(features, features**0.5), 1.0).evaluate(matern32, block)
-        seconds.append(time.perf_counter() - began)
-    whole_search = 2 * descent.steps * descent.batches * min(seconds)
-    return float(np.clip(TIME_SHARE * runtime.seconds_left / whole_search, 0, 1))
+    scaling = data.sample(rows, runtime.xp)
+    return Samples(scaling, learning_sample(scaling, rows, data.groups, folds, request.standardize, request.forward))
 
 
 def _learn(request: KernelRequest, samples: Samples, search: Search) -> LearnedKernel:
-    sample, features = samples.learning, samples.learning.x.shape[1]
+    features = samples.learning.x.shape[1]
     if request.family == "auto":
         families = list(PROFILES.values())
     else:
         families = [find_profile(request.family, request.degree, request.coef0)]
     given = None if request.learns_scales else checked_lengthscale(request.lengthscale, features)
+    # Without centring, a constant column is an inner product's intercept.
+    keeps_constants = given is not None or not (request.standardize or is_radial(families[0]))
+    columns = np.arange(features) if keeps_constants else np.flatnonzero(varies(samples.scaling.x))
+    if not len(columns):
+        nothing = Geometry(np.zeros(1), np.ones(1), np.array([UNUSED])).among(np.zeros(1, int), features)
+        return LearnedKernel(weighted_sum([Part(1.0, families[0], nothing)]))
+    chosen = namespace(samples.scaling.x).asarray(columns)
+    samples = Samples(*(replace(sample, x=sample.x[:, chosen]) for sample in samples))  # type: ignore[arg-type]
+    parts, ridge = _learn_parts(request, families, given, samples, search)
+    kernel = weighted_sum([part._replace(geometry=part.geometry.among(columns, features)) for part in parts])
+    return LearnedKernel(kernel, ridge, search.effort)
+
+
+def _learn_parts(
+    request: KernelRequest, families: list[Profile], given: Array | None, samples: Samples, search: Search
+) -> tuple[list[Part], float | None]:
+    sample, features = samples.learning, samples.learning.x.shape[1]
     centre, spread = centre_and_scale(samples.scaling.x, samples.scaling.weight)
     scale = spread if request.standardize else np.ones(features)
     if not is_radial(profile := families[0]):
         typical = np.full(features, 1.0 if profile == LINEAR else np.linalg.norm(spread / scale))
         geometry = Geometry(centre * request.standardize, scale, typical if given is None else given)
-        return LearnedKernel((LinearKernel if profile == LINEAR else LazyKernel)(profile, geometry))
+        return [Part(1.0, profile, geometry)], None
     # A radial kernel does not notice the centring, but float32 does.
     if given is not None and len(families) == 1:
-        return LearnedKernel(LazyKernel(profile, Geometry(centre, scale, given)))
+        return [Part(1.0, profile, Geometry(centre, scale, given))], None
 
     xp = namespace(sample.x)
     standard = (xp.clip(sample.x, *fences(sample.x)) - xp.asarray(centre)) / xp.asarray(spread)
     units, most = _starting_points(request, given, scale, spread)
-    profile, found = learn(families, replace(sample, x=standard), units, most, search)
-    geometry = found.normalised_geometry()
-    lengthscale = geometry.lengthscale * spread / scale if given is None else given
-    kernel = LazyKernel(profile, replace(geometry, centre=centre, scale=scale, lengthscale=lengthscale))
-    return LearnedKernel(kernel, found.ridge if given is None else None, search.effort)
+    found = learn(families, replace(sample, x=standard), units, most, search)
+    if given is not None:
+        return [Part(1.0, found.parts[0].profile, Geometry(centre, scale, given))], None
+    parts = [part._replace(geometry=part.geometry.unstandardised(centre, spread, scale)) for part in found.parts]
+    return parts, found.ridge
 
 
 def _starting_points(

@@ -1,5 +1,6 @@
 """Learn the geometry, and the kernel family if asked, with no more flexibility than the data can support."""
 
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from gpucg.metric.hyperparameters import STRETCHES, Hyperparameters
 from gpucg.metric.leave_one_out import RIDGES, LeaveOneOut, ridge_curve
 from gpucg.metric.neighbours import Neighbours
 from gpucg.metric.ridge import least_learned_ridge
-from gpucg_kernels.arrays import Array, on_device, to_host
+from gpucg.metric.sample import LearningSample
+from gpucg.operators.sums import Part
+from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.dense import block, squared_distances
 from gpucg_kernels.formulas import Profile, matern32
 
@@ -37,6 +40,20 @@ class Search(NamedTuple):
             block_rows, steps, batches = (256, 160, 1) if device else (256, 240, 2)
         return Descent(self.rows, block_rows, round(self.effort * steps), batches, self.seed, self.map)
 
+    def affordable_effort(self, sample: Sample, allowed: float) -> float:
+        """The effort at which the search takes about that many seconds."""
+        descent, features = self.descent(sample), sample.x.shape[1]
+        xp, seconds = namespace(sample.x), []
+        rows = min(descent.block_rows, len(sample))
+        x = xp.asarray(np.random.default_rng(0).standard_normal((1, rows, features)))
+        block = replace(sample[xp.arange(rows)[None]], x=x)
+        for _ in range(2):  # the first call is cold
+            began = time.perf_counter()
+            Hyperparameters.start(np.full(features, features**0.5), 1.0).evaluate(matern32, block)
+            seconds.append(time.perf_counter() - began)
+        whole_search = 2 * descent.steps * descent.batches * min(seconds)
+        return float(np.clip(allowed / whole_search, 0, 1))
+
 
 class Trial(NamedTuple):
     error: float
@@ -44,7 +61,24 @@ class Trial(NamedTuple):
     hyperparameters: Hyperparameters
 
 
+class Found(NamedTuple):
+    parts: tuple[Part, ...]
+    """Their geometries take standardised features, and their weights add up to 1."""
+    ridge: float
+    """As a fraction of k(x, x)."""
+    error: float
+    """The mean squared leave-one-out residual, for each row and target."""
+
+
 def learn(
+    families: list[Profile], sample: LearningSample, units: list[Array], most: Flexibility | None, search: Search
+) -> Found:
+    profile, found = _learn(families, sample, units, most, search)
+    error = _best_factor(profile, sample, found, np.ones(1), search.descent(sample)).error
+    return Found((Part(1.0, profile, found.normalised_geometry()),), found.ridge, error)
+
+
+def _learn(
     families: list[Profile], sample: Sample, units: list[Array], most: Flexibility | None, search: Search
 ) -> tuple[Profile, Hyperparameters]:
     """`sample.x` is standardised. Each of `units` is a set of length scales that could be shared, up to a factor.

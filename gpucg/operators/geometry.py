@@ -1,7 +1,7 @@
 """The map from the user's features to the points that a kernel sees, and its derivatives."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from gpucg_kernels.threads import in_order
 
 HOST_VALUES, DEVICE_VALUES = 2**15, 2**24
 """Mapped at once: what stays in cache, and what fills a device."""
+UNUSED = 1e30
+"""The length scale of a feature that has no effect. It is finite so that it can be given back as a setting."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Warp:
         for bend, hinge in zip(bends, self._hinges(x), strict=True):
             warped += bend * hinge
         return warped.T
+
+    def slope_at(self, x: Array) -> Array:
+        xp = namespace(x)
+        stretch = xp.zeros(x.shape, int)
+        for knot in xp.asarray(self.knots[1:]):
+            stretch += x >= knot
+        return xp.take_along_axis(xp.asarray(self.slopes), stretch, axis=0)
 
     def slope_gradient(self, x: Array, by_warped: Array) -> Array:
         """From a function's gradient with respect to the warped x, that with respect to `slopes`."""
@@ -57,7 +66,7 @@ class GeometryGradient(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """x ↦ (warp((x − centre) / scale) / lengthscale) · mixing. All fields are on the host."""
+    """x ↦ (warp((x[columns] − centre) / scale) / lengthscale) · mixing. All fields are on the host."""
 
     centre: Annotated[Array, Axes("d")]
     scale: Annotated[Array, Axes("d")]
@@ -65,21 +74,49 @@ class Geometry:
     warp: Warp | None = None
     mixing: Annotated[Array, Axes("dp")] = None
     """Its rows have length 1, so that `lengthscale` remains the distance along each feature that makes r = 1."""
+    columns: Annotated[Array, Axes("d")] = None
+    """Those that are used, if not all, out of so many `features`."""
+    features: int = 0
 
     def __post_init__(self) -> None:
         if not (np.all(self.scale > 0) and np.all(self.lengthscale > 0)):
             raise ValueError("its scales are not positive")
+        if self.columns is not None and not np.all((self.columns >= 0) & (self.columns < self.features)):
+            raise ValueError("its columns are not among its features")
 
     @property
     def width(self) -> int:
         """Of a point."""
         return len(self.lengthscale) if self.mixing is None else int(self.mixing.shape[1])
 
+    @property
+    def feature_lengthscales(self) -> Array:
+        """One for every feature, used or not."""
+        if self.columns is None:
+            return self.lengthscale
+        scales = np.full(self.features, UNUSED)
+        scales[self.columns] = self.lengthscale
+        return scales
+
+    def among(self, columns: Array, features: int) -> "Geometry":
+        """The same map, for rows of so many `features`, of which these `columns` are what it now takes."""
+        used = columns if self.columns is None else columns[self.columns]
+        if np.array_equal(used, np.arange(features)):
+            return replace(self, columns=None, features=0)
+        return replace(self, columns=used, features=features)
+
+    def unstandardised(self, centre: Array, spread: Array, scale: Array) -> "Geometry":
+        """From a map of (x − centre) / spread that does no scaling itself, that of x, with lengths in `scale`s."""
+        used = slice(None) if self.columns is None else self.columns
+        ratio = spread[used] / scale[used]
+        warp = None if self.warp is None else replace(self.warp, knots=self.warp.knots * ratio)
+        return replace(self, centre=centre[used], scale=scale[used], lengthscale=self.lengthscale * ratio, warp=warp)
+
     def __call__(self, x: Array) -> Array:
         """Float64 points, beside `x`."""
         xp = namespace(x)
         points = xp.empty((len(x), self.width))
-        step = max(1, (DEVICE_VALUES if on_device(x) else HOST_VALUES) // x.shape[1])
+        step = max(1, (DEVICE_VALUES if on_device(x) else HOST_VALUES) // len(self.lengthscale))
 
         def fill(start: int) -> None:
             unmixed = self._unmixed(self._standardised(x[start : start + step]))
@@ -99,8 +136,22 @@ class Geometry:
             by_slopes = self.warp.slope_gradient(standard, by_point / xp.asarray(self.lengthscale))
         return GeometryGradient((by_point * unmixed).sum(axis=0), by_slopes, by_mixing)
 
+    def feature_gradient(self, x: Array, by_point: Array) -> Array:
+        """From gradients with respect to the points of `x`, as (rows, targets, width), those with respect to `x`."""
+        xp = namespace(x)
+        by_unmixed = by_point if self.mixing is None else by_point @ xp.asarray(self.mixing.T)
+        by_used = by_unmixed / xp.asarray(self.lengthscale * self.scale)
+        if self.warp is not None:
+            by_used *= self.warp.slope_at(self._standardised(x))[:, None]
+        if self.columns is None:
+            return by_used
+        by_feature = xp.zeros((*by_used.shape[:2], self.features))
+        by_feature[:, :, xp.asarray(self.columns)] = by_used
+        return by_feature
+
     def _standardised(self, x: Array) -> Array:
         xp = namespace(x)
+        x = x if self.columns is None else x[:, xp.asarray(self.columns)]
         return (x - xp.asarray(self.centre)) / xp.asarray(self.scale)
 
     def _unmixed(self, standard: Array) -> Array:

@@ -6,5 +6,6 @@ from pydantic import Field
 
 from gpucg.operators.lazy import LazyKernel, LinearKernel
 from gpucg.operators.stored import StoredKernel
+from gpucg.operators.sums import SumKernel
 
-AnyKernel: TypeAlias = Annotated[LazyKernel | LinearKernel | StoredKernel, Field(discriminator="kind")]
+AnyKernel: TypeAlias = Annotated[LazyKernel | LinearKernel | SumKernel | StoredKernel, Field(discriminator="kind")]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
+from gpucg.backends.gradient import gradient_product
 from gpucg.backends.guard import Product
 from gpucg.backends.routes import Route
 from gpucg.operators.geometry import Geometry
@@ -13,7 +14,7 @@ from gpucg.operators.inputs import find_profile
 from gpucg.operators.stored import STREAMED_WORK
 from gpucg_kernels import dense
 from gpucg_kernels.arrays import Array, to_host
-from gpucg_kernels.formulas import LINEAR, PROFILES, Polynomial, Profile, is_radial
+from gpucg_kernels.formulas import LINEAR, NAMED, Polynomial, Profile, is_radial
 from gpucg_kernels.problem import Shard
 
 USERS_OWN = "function"
@@ -25,7 +26,7 @@ PROFILE_WORK, COLUMN_WORK = 12, 3.5
 def profile_name(profile: Profile) -> str:
     if isinstance(profile, Polynomial):
         return "linear" if profile == LINEAR else "polynomial"
-    return next((name for name, known in PROFILES.items() if known is profile), USERS_OWN)
+    return next((name for name, known in NAMED.items() if known is profile), USERS_OWN)
 
 
 def _describe(profile: Profile) -> dict[str, Any]:
@@ -51,7 +52,7 @@ class LazyKernel:
 
     @property
     def lengthscale(self) -> Array:
-        return self.geometry.lengthscale
+        return self.geometry.feature_lengthscales
 
     @property
     def stationary(self) -> bool:
@@ -82,6 +83,10 @@ class LazyKernel:
 
     def diagonal(self, x: Array) -> Array:
         return dense.diagonal(self.profile, x)
+
+    def gradient(self, X: Array, support: Array, coefficients: Array, backend: str, precision: str) -> Array:
+        by_point = gradient_product(self.points(X), support, self.profile, coefficients, 1.0, backend, precision)
+        return self.geometry.feature_gradient(X, by_point.swapaxes(0, 1))
 
     def row_bytes(self, X: Array, xp: ModuleType) -> int:
         return 4 * 8 * (self.geometry.width + 2)  # the points, their scaled copy, and the engine's rows and columns

@@ -68,6 +68,9 @@ class Kernel(Protocol):
 
     def diagonal(self, x: Array) -> Array: ...
 
+    def gradient(self, X: Array, support: Array, coefficients: Array, backend: str, precision: str) -> Array:
+        """Of Σ_j coefficients_tj k(x, support_j) at the user's rows X, as (rows, targets, features)."""
+
     def row_bytes(self, X: Array, xp: ModuleType) -> int:
         """What the points and their operator take for each row of X, beyond X itself."""
 

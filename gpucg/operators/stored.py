@@ -82,6 +82,9 @@ class StoredKernel:
     def diagonal(self, x: Array) -> Array:
         return x.diagonal()
 
+    def gradient(self, X: Array, support: Array, coefficients: Array, backend: str, precision: str) -> Array:
+        raise ValueError("Gradients need the kernel's formula, which kernel='precomputed' cannot give")
+
     def row_bytes(self, X: Array, xp: ModuleType) -> int:
         return 0 if namespace(X) is xp else int(X.shape[1] * X.itemsize)
 
