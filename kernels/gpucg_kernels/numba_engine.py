@@ -60,7 +60,8 @@ class NumbaEngine:
         formula, dtype = problem.formula, problem.dtype
         encoding, x, z, weights, self.rare = operands(problem)
         layout = (encoding, problem.isotropic, bool(self.rare), *register_shape(dtype))
-        self.spec = Spec(formula.python(), formula.measure, dtype.name, *layout)
+        of_root = formula.python_of_root()
+        self.spec = Spec(of_root or formula.python(), bool(of_root), formula.measure, dtype.name, *layout)
         self.tile_spec = replace(self.spec, output="entries")
         self.count, self.dtype, self.weights = len(x), dtype, weights.astype(dtype)
         self.rows = padded(x, (round_up(len(x), ROWS), x.shape[1]), dtype) if len(x) % ROWS else x

@@ -36,6 +36,8 @@ class Spec:
     """Everything that the machine code depends on."""
 
     profile: str
+    rooted: bool
+    """Whether `profile` takes √u. A root is slow, so it is found a tile ahead, with the distances."""
     measure: Measure
     dtype: str
     encoding: Encoding
@@ -93,7 +95,8 @@ class _Tile:
 
     def find_distances(self) -> None:
         _align_stack(self.builder)
-        self.store(self.distances(), self.by_differences() if self.spec.encoding == "difference" else self.by_dot())
+        u = self.by_differences() if self.spec.encoding == "difference" else self.by_dot()
+        self.store(self.distances(), [self.simd.sqrt(square) for square in u] if self.spec.rooted else u)
 
     def finish(self, mirrored: Any) -> None:
         simd = self.simd

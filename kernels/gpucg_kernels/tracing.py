@@ -37,6 +37,13 @@ class Formula:
         body = "".join(f"    {name} = {value}\n" for name, value in self.steps)
         return f"def profile({', '.join(self.inputs)}):\n{body}    return k\n"
 
+    def python_of_root(self) -> str | None:
+        """If k takes √u, the source of `def profile(root)`, for an engine that finds the root beforehand."""
+        source = self.python()
+        if "sqrt(u)" not in source:
+            return None
+        return source.replace("sqrt(u)", "root").replace("profile(u):", "profile(root):\n    u = root * root")
+
     def cuda(self) -> str:
         """The source of `real profile(real u)`."""
         body = "".join(f"  real {name} = {value};\n" for name, value in self.steps)
