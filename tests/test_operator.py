@@ -11,6 +11,7 @@ from scipy.sparse.linalg import aslinearoperator, cg, eigsh
 
 from gpucg import KernelOperator
 from gpucg.backends.guard import Product
+from gpucg_kernels import numba_engine
 from gpucg_kernels.formulas import gaussian
 from gpucg_kernels.problem import Shard
 from tests.reference import RADIAL, gram, relative
@@ -95,6 +96,17 @@ def test_shares_add_up_to_the_product(random, backend):
     assert relative(total, v @ gram("gaussian", X)) < 1e-12
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_narrower_registers_give_the_same_product(random, monkeypatch, dtype):
+    monkeypatch.setattr(numba_engine, "register_shape", lambda dtype: (16 // dtype.itemsize, 2))
+    X, V = random.standard_normal((301, 3)).astype(dtype), random.standard_normal((301, 2))
+    X[-1] = 1e15
+    r2 = ((X[:, None].astype(float) - X) ** 2).sum(axis=2)
+    K = KernelOperator(X, kernel=lambda r2, m: m.exp(-(r2**0.75)), backend="numba")
+    assert relative(K @ V, np.exp(-(r2**0.75)) @ V) < TOLERANCE[dtype]
+    assert ";" not in K.reason
+
+
 def test_results_do_not_depend_on_the_number_of_threads(random, monkeypatch):
     X, v = random.standard_normal((5000, 3), "f4"), random.standard_normal(5000)
     threaded = KernelOperator(X, backend="numba") @ v
@@ -135,7 +147,8 @@ def test_more_than_two_billion_entries_take_little_memory(random):
         ([np.ones((3, 2)), np.ones((3, 4))], {}, "X has 2 features, but Z has 4"),
         ([np.ones(3)], {}, "2-D"),
         ([np.ones((3, 2), complex)], {}, "real numbers"),
-        ([scipy.sparse.eye(3)], {}, "sparse"),
+        ([scipy.sparse.csr_array([[0, 0], [1, np.inf]])], {}, "X contains infinity at row 1, column 1"),
+        ([scipy.sparse.csr_array(([1.0], [5], [0, 1]), (1, 2))], {}, "must be < 2"),
         ([np.ones((3, 2))], {"lengthscale": [1, 2, 3]}, "each of 2 features"),
         ([np.ones((3, 2))], {"lengthscale": 0}, "positive"),
         ([np.ones((3, 2))], {"kernel": "rbf"}, "not one of gaussian"),

@@ -8,11 +8,10 @@ import numpy as np
 from gpucg.backends.devices import BackendWarning, obstacle
 from gpucg.backends.guard import Product
 from gpucg.backends.routes import Route, Workload
-from gpucg_kernels.arrays import Array, namespace
+from gpucg_kernels.arrays import Array, is_sparse, namespace
 from gpucg_kernels.formulas import LINEAR, Profile, is_radial, measure
 from gpucg_kernels.problem import EngineError, GapEngine, Problem, median_point
 from gpucg_kernels.slopes import Slope
-from gpucg_kernels.sparse import is_sparse
 from gpucg_kernels.tiles_engine import TilesEngine
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gpucg.backends.devices import BackendError, BackendWarning
 from gpucg.backends.routes import COMPILED, Route, Workload, routes, warn_if_slow
 from gpucg_kernels import bits, sparse
-from gpucg_kernels.arrays import Array, namespace, to_host
+from gpucg_kernels.arrays import Array, is_sparse, namespace, to_host
 from gpucg_kernels.dense import exact_block
 from gpucg_kernels.formulas import Profile
 from gpucg_kernels.problem import Engine, EngineError, Problem, Progress, Shard, median_point, values_at_once
@@ -42,7 +42,7 @@ class Product:
         shard: Shard = Shard(),
     ) -> None:
         features = x.shape[1]
-        centre = None if sparse.is_sparse(x) else median_point(x)
+        centre = None if is_sparse(x) else median_point(x)
         scales = np.broadcast_to(np.asarray(lengthscale, float), features)
         level = bits.common_level(x, x if z is None else z, scales)
         self._problem = Problem(x, z, profile, scales, centre, x.dtype, "dot", shard, level)
@@ -151,7 +151,7 @@ class Product:
     @cached_property
     def _reference(self) -> tuple[Array, Array, Array, Array]:
         problem = self._problem
-        x, z, xp = problem.x, problem.columns, namespace(sparse.stored(problem.x))
+        x, z, xp = problem.x, problem.columns, namespace(problem.x)
         last, count = x.shape[0] - 1, z.shape[0]
         step = max(1, values_at_once(x) // (sparse.width(z) + 2 * SAMPLE_ROWS))
         with np.errstate(over="ignore"):
@@ -172,6 +172,6 @@ class Product:
 
 
 def _bytes(held: Any) -> int:
-    if sparse.is_sparse(held):
+    if is_sparse(held):
         held = (held.data, held.indices, held.indptr)
     return sum(map(_bytes, held)) if isinstance(held, tuple) else int(getattr(held, "nbytes", 0))

@@ -55,12 +55,12 @@ class Workload:
 
     @classmethod
     def of(cls, problem: Problem) -> "Workload":
-        device, is_sparse = on_device(sparse.stored(problem.x)), problem.has_sparse_points
-        if is_sparse and measure(problem.profile) == "manhattan":
+        device, has_sparse = on_device(problem.x), problem.has_sparse_points
+        if has_sparse and measure(problem.profile) == "manhattan":
             raise ValueError(sparse.NO_MANHATTAN)
         wide = problem.x.shape[1] > (CUBLAS_FEATURES if device else _blas_features())
-        blas_wins = wide and not is_sparse and problem.bit_level is None
-        return cls(problem.profile, device, is_sparse, blas_wins)
+        blas_wins = wide and not has_sparse and problem.bit_level is None
+        return cls(problem.profile, device, has_sparse, blas_wins)
 
     @property
     def tiles(self) -> str:

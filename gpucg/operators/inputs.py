@@ -4,14 +4,16 @@ import sys
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from gpucg.backends.devices import array_module
-from gpucg_kernels.arrays import Array, beside, move, namespace, on_device
-from gpucg_kernels.formulas import LINEAR, PROFILES, Polynomial, Profile
+from gpucg_kernels.arrays import Array, beside, is_sparse, move, namespace, on_device
+from gpucg_kernels.blocks import CONVENTIONS, BlockKernel
+from gpucg_kernels.formulas import NAMED, Polynomial, Profile
 from gpucg_kernels.tracing import trace
 
 CHECKED_AT_ONCE = 2**22
+PROBES = (0.0, 0.01, 1.0, 100.0)
+"""The values of r2 at which a user's profile is tried."""
 
 
 def is_tensor(data: object) -> bool:
@@ -42,18 +44,40 @@ def like(result: Array, original: Any) -> Any:
 
 def numbers(data: Any, name: str, dimensions: tuple[int, ...]) -> Array:
     """`data` as a real, non-empty array, not copied if it already is one."""
-    if scipy.sparse.issparse(data):
-        raise TypeError(f"{name} is sparse, but gpucg needs dense data. Use {name}.toarray().")
+    if is_sparse(data):
+        raise TypeError(f"{name} is sparse, but must be dense. Use {name}.toarray().")
     data = unwrap(data)
     array = data if on_device(data) else np.asarray(data)
     if array.dtype == object:
         array = array.astype(float)
+    _require_real(array, name, dimensions)
+    return array
+
+
+def sparse_points(data: Any, name: str) -> Array:
+    """A SciPy or CuPy sparse matrix as a finite CSR copy with no repeated entries, in float32 if it was."""
+    _require_real(data, name, (2,))
+    points = data.tocsr().copy()
+    if not on_device(points):
+        points.check_format()  # an index out of range would take a compiled loop out of its arrays
+    points = points.astype(np.float32 if data.dtype == np.float32 else np.float64)
+    points.sum_duplicates()
+    xp = namespace(points)
+    finite = xp.isfinite(points.data)
+    if not finite.all():
+        entry = int(finite.argmin())
+        row = int((points.indptr <= entry).sum()) - 1
+        what = "NaN" if xp.isnan(points.data[entry]) else "infinity"
+        raise ValueError(f"{name} contains {what} at row {row}, column {int(points.indices[entry])}")
+    return points
+
+
+def _require_real(array: Array, name: str, dimensions: tuple[int, ...]) -> None:
     if array.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
-    if array.ndim not in dimensions or not array.size:
+    if array.ndim not in dimensions or 0 in array.shape:
         allowed = " or ".join(f"{ndim}-D" for ndim in dimensions)
         raise ValueError(f"{name} must be a non-empty {allowed} array, but has shape {array.shape}")
-    return array
 
 
 def require_finite(array: Array, name: str, first_row: int = 0) -> None:
@@ -83,22 +107,25 @@ def checked_lengthscale(lengthscale: Any, features: int) -> Array:
     return np.broadcast_to(scales, features).copy()
 
 
-def find_profile(kernel: str | Profile, degree: int = 3, coef0: float = 1.0) -> Profile:
-    """The profile of a named kernel, or the user's own once it is known to trace."""
-    named: dict[str, Profile] = {**PROFILES, "linear": LINEAR, "polynomial": Polynomial(degree, coef0)}
+def find_profile(kernel: Any, degree: int = 3, coef0: float = 1.0) -> Profile:
+    """The profile of a named kernel or of the user's own, which is a formula in r² or gives blocks k(X, Z)."""
+    if callable(getattr(kernel, "block", None)):
+        return BlockKernel(kernel.block, bool(getattr(kernel, "on_device", False)))
     if not callable(kernel):
-        if kernel not in named:
-            raise ValueError(f"kernel={kernel!r} is not one of {', '.join(named)}, or a function (r2, m)")
+        named: dict[str, Profile] = {**NAMED, "polynomial": Polynomial(degree, coef0)}
+        if not isinstance(kernel, str) or kernel not in named:
+            raise ValueError(f"kernel={kernel!r} is not one of {', '.join(named)}, or a function (r2, m) or (X, Z)")
         return named[kernel]
     try:
-        trace(kernel)
         with np.errstate(all="ignore"):
-            values = kernel(np.array([0.0, 0.01, 1.0, 100.0]), np)
+            values = kernel(np.array(PROBES), np)
+    except Exception:  # no formula in r², then. A function of two sets of points cannot work with a module for one
+        return BlockKernel(kernel)
+    try:
+        trace(kernel)
     except Exception as error:
-        raise ValueError(
-            "A kernel function takes (r2, m), and may use only arithmetic, constant powers, m.exp, m.log and m.sqrt. "
-            f"This one raised {type(error).__name__}: {error}"
-        ) from error
+        raise ValueError(f"{CONVENTIONS} This one raised {type(error).__name__}: {error}") from error
     if not (np.isfinite(values).all() and values[0] > 0 and values[0] >= np.abs(values).max()):
-        raise ValueError(f"A kernel must be finite and largest at r2 = 0, but at 0, 0.01, 1 and 100 it gives {values}")
-    return kernel
+        raise ValueError(f"A kernel must be finite and largest at r2 = 0, but at {PROBES} it gives {values}")
+    profile: Profile = kernel
+    return profile

@@ -1,20 +1,25 @@
-"""The few things that differ between NumPy and CuPy arrays."""
+"""The few things that differ between NumPy and CuPy arrays, and between those and their CSR matrices."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = Any
-"""A NumPy or a CuPy array."""
+"""A NumPy or a CuPy array. Points may also be a SciPy or CuPy CSR matrix."""
+
+
+def is_sparse(array: object) -> bool:
+    return _is_sparse_in("scipy.sparse", array) or _is_sparse_in("cupyx.scipy.sparse", array)
 
 
 def on_device(array: object) -> bool:
-    """Whether this is a CuPy array. Never imports CuPy."""
+    """Whether this is a CuPy array or matrix. Never imports CuPy."""
     cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(array, cupy.ndarray)
+    return cupy is not None and (isinstance(array, cupy.ndarray) or _is_sparse_in("cupyx.scipy.sparse", array))
 
 
 def namespace(array: object) -> ModuleType:
@@ -28,13 +33,28 @@ def beside(array: Array) -> AbstractContextManager[object]:
 
 
 def to_host(array: Array) -> Array:
-    """A NumPy array of the same values. Every copy from the device goes through here."""
-    return array.get() if on_device(array) else np.asarray(array)
+    """The same values in NumPy, or in SciPy if sparse. Every copy from the device goes through here."""
+    if on_device(array):
+        return array.get()
+    return array if is_sparse(array) else np.asarray(array)
 
 
 def move(array: Array, xp: ModuleType) -> Array:
     """The same values as an array of `xp`, copied only if they are elsewhere."""
-    return to_host(array) if xp is np else xp.asarray(array)
+    if xp is np:
+        return to_host(array)
+    if is_sparse(array):
+        return array if on_device(array) and array.device == xp.cuda.Device() else csr_type(xp)(to_host(array))
+    return xp.asarray(array)
+
+
+def csr_type(xp: ModuleType) -> Any:
+    return import_module("scipy.sparse").csr_array if xp is np else import_module("cupyx.scipy.sparse").csr_matrix
+
+
+def with_values(matrix: Array, values: Array) -> Array:
+    """A CSR matrix of the same pattern. SciPy sorts indices in place, even in `astype`, so they are not shared."""
+    return csr_type(namespace(matrix))((values, matrix.indices.copy(), matrix.indptr.copy()), shape=matrix.shape)
 
 
 def padded(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -45,8 +65,11 @@ def padded(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def squared_norms(rows: Array) -> Array:
-    """NumPy's einsum needs no temporary, but CuPy's would launch one tiny matrix product for each row."""
-    return (rows * rows).sum(axis=1) if on_device(rows) else np.einsum("ij,ij->i", rows, rows)
+    """Of each row of floats, over any leading batch axes."""
+    if is_sparse(rows):
+        return with_values(rows, rows.data.astype(float) ** 2) @ namespace(rows).ones(rows.shape[1])
+    # NumPy's einsum needs no temporary, but CuPy's would launch one tiny matrix product for each row.
+    return (rows * rows).sum(axis=-1) if on_device(rows) else np.einsum("...j,...j->...", rows, rows)
 
 
 def cholesky(matrices: Array) -> Array:
@@ -57,3 +80,9 @@ def cholesky(matrices: Array) -> Array:
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def _is_sparse_in(library: str, array: object) -> bool:
+    """A library that is not loaded has made no matrices."""
+    issparse = getattr(sys.modules.get(library), "issparse", None)
+    return bool(issparse and issparse(array))

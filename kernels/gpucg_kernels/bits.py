@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, on_device, round_up
-from gpucg_kernels.sparse import is_sparse, stored, width
+from gpucg_kernels.arrays import Array, is_sparse, on_device, round_up
+from gpucg_kernels.sparse import width
 
 WORD_BITS = 32
 CHUNK_VALUES = 2**18
@@ -17,7 +17,7 @@ def common_level(x: Array, z: Array, lengthscale: Array) -> float | None:
     It serves host points under one length scale that fill a word and, if sparse, have a non-zero for each word.
     """
     wide_enough = WORD_BITS <= z.shape[1] <= WORD_BITS * width(z)
-    if not wide_enough or on_device(stored(x)) or (lengthscale != lengthscale[0]).any():
+    if not wide_enough or on_device(x) or (lengthscale != lengthscale[0]).any():
         return None
     level = 0.0
     for points in (x,) if z is x else (x, z):

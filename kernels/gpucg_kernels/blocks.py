@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, move, namespace, on_device
+from gpucg_kernels.arrays import Array, is_sparse, move, namespace, on_device
 
 DIAGONAL_ROWS = 64
 """The diagonal is read off square blocks of this size, which balances wasted entries against calls."""
@@ -30,7 +30,7 @@ class BlockKernel:
     measure = "block"
 
     def __call__(self, x: Array, z: Array) -> Array:
-        xp = namespace(sparse.stored(x))
+        xp = namespace(x)
         if x.ndim > 2:
             return xp.stack([self(*pair) for pair in zip(x, z, strict=True)])
         try:
@@ -42,7 +42,7 @@ class BlockKernel:
         return move(_checked(values, (x.shape[0], z.shape[0])), xp)
 
     def diagonal(self, x: Array) -> Array:
-        xp = namespace(sparse.stored(x))
+        xp = namespace(x)
         if x.ndim > 2:
             return xp.stack([self.diagonal(points) for points in x])
         groups = (x[start : start + DIAGONAL_ROWS] for start in range(0, x.shape[0], DIAGONAL_ROWS))
@@ -51,12 +51,12 @@ class BlockKernel:
     def _handed(self, points: Array) -> Array:
         """A copy, so that a function which works in place cannot change the data."""
         if not self.on_device:
-            points = sparse.moved(points, np)
+            points = move(points, np)
         return sparse.weighted(points, None)
 
 
 def _checked(values: Any, shape: tuple[int, int]) -> Array:
-    if sparse.is_sparse(values):
+    if is_sparse(values):
         values = values.toarray()
     block = values if on_device(values) else np.asarray(values)
     if block.shape != shape or block.dtype.kind not in "fiub":

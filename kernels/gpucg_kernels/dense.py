@@ -9,18 +9,13 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, namespace, on_device
+from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, squared_norms
 from gpucg_kernels.blocks import BlockKernel
 from gpucg_kernels.compiling import loops_for
 from gpucg_kernels.formulas import Profile, is_radial, measure
-from gpucg_kernels.sparse import is_sparse, stored
-from gpucg_kernels.threads import in_order
 
 SAFE_SQUARED_NORM = 1e5
 """Up to here, distances by a matrix product are good to about 1e-10."""
-TILE_ENTRIES = 2**16
-SPARSE_TILE_ENTRIES = 2**20
-"""Each sparse tile first sorts its points by column, which a larger tile repays."""
 
 
 def exact_block(profile: Profile, x: Array, z: Array, weights: Array | None = None) -> Array:
@@ -35,7 +30,7 @@ def block(profile: Profile, x: Array, z: Array, dtype: str = "float64") -> Array
     """k(x_i, z_j), quickly, over any leading batch axes."""
     if isinstance(profile, BlockKernel):
         return profile(x, z).astype(dtype, copy=False)
-    kind, xp = measure(profile), namespace(stored(x))
+    kind, xp = measure(profile), namespace(x)
     if is_radial(profile):
         distances = l1_distances(x, z) if kind == "manhattan" else squared_distances(x, z)
         return profile(distances.astype(dtype, copy=False), xp)
@@ -43,32 +38,18 @@ def block(profile: Profile, x: Array, z: Array, dtype: str = "float64") -> Array
     cross = -2 * _inner_products(x, z).astype(dtype, copy=False)
     if kind == "inner":
         return profile(cross, xp)
-    x_norms, z_norms = (sparse.squared_norms(points).astype(dtype) for points in (x, z))
+    x_norms, z_norms = (squared_norms(points).astype(dtype) for points in (x, z))
     return profile(cross, xp, x_norms[..., :, None] + z_norms[..., None, :])
-
-
-def large_block(profile: Profile, x: Array, z: Array) -> Array:
-    """`block` of two lists of points. On the host it goes by tiles, whose temporaries stay in cache."""
-    if on_device(stored(x)):
-        return block(profile, x, z)
-    out = np.empty((x.shape[0], z.shape[0]))
-    step = max(32, (SPARSE_TILE_ENTRIES if is_sparse(z) else TILE_ENTRIES) // z.shape[0])
-
-    def fill(start: int) -> None:
-        out[start : start + step] = block(profile, x[start : start + step], z)
-
-    list(in_order(fill, range(0, len(out), step)))
-    return out
 
 
 def diagonal(profile: Profile, x: Array) -> Array:
     """k(x_i, x_i)."""
     if isinstance(profile, BlockKernel):
         return profile.diagonal(x)
-    xp = namespace(stored(x))
+    xp = namespace(x)
     if is_radial(profile):
         return profile(xp.zeros(x.shape[:-1]), xp)
-    norms = sparse.squared_norms(x)
+    norms = squared_norms(sparse.cast(x, np.result_type(x.dtype, np.float32)))
     return profile(-2 * norms, xp) if measure(profile) == "inner" else profile(-2 * norms, xp, 2 * norms)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucg_kernels import bits, sparse
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, squared_norms
 from gpucg_kernels.numba_tile import Encoding
 from gpucg_kernels.problem import Problem, median_point
 
@@ -56,7 +56,7 @@ def _sparse(problem: Problem) -> Operands:
     rows, columns = frequent.operands(rate)
     rare_x, rare_z = (sparse.weighted(part.rare, problem.weights(rate)) for part in (x, z))
     if problem.formula.measure != "inner":
-        rows[:, 0] = sparse.SHRINK * (rows[:, 0] + sparse.squared_norms(rare_x))
-        columns[:, 1] = sparse.SHRINK * (columns[:, 1] + sparse.squared_norms(rare_z))
+        rows[:, 0] = sparse.SHRINK * (rows[:, 0] + squared_norms(rare_x))
+        columns[:, 1] = sparse.SHRINK * (columns[:, 1] + squared_norms(rare_z))
     rare = sparse.triple(rare_x, dtype), sparse.triple(-2 * rare_z.tocsc(), dtype)
     return Operands("dot", rows, columns, np.ones(1), rare)

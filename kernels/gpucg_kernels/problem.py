@@ -7,9 +7,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms
+from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, squared_norms
 from gpucg_kernels.formulas import Profile, is_radial, measure
-from gpucg_kernels.sparse import is_sparse, stored
 from gpucg_kernels.tracing import Formula, trace
 
 Form = Literal["dot", "difference"]
@@ -79,7 +78,7 @@ class Problem:
     def weights(self, rate: float) -> Array:
         """Float64 factors w with Σ (w (x − z))² = rate · r², or the same of the Manhattan distance."""
         factor = rate if measure(self.profile) == "manhattan" else np.sqrt(rate)
-        return namespace(stored(self.x)).asarray(factor / self.lengthscale)
+        return namespace(self.x).asarray(factor / self.lengthscale)
 
     def needed_weights(self) -> Array | None:
         """The weights for `dense.exact_block`."""
@@ -96,7 +95,7 @@ class Problem:
     def squared_radii(self, points: Array) -> Array:
         """The norms from `scaled`, found in pieces. Sparse points are not centred."""
         if is_sparse(points):
-            return sparse.squared_norms(sparse.weighted(points, self.needed_weights()))
+            return squared_norms(sparse.weighted(points, self.needed_weights()))
         step = max(1, values_at_once(points) // points.shape[1])
         pieces = [self.scaled(points[i : i + step], 1.0)[1] for i in range(0, len(points), step)]
         return namespace(points).concatenate(pieces)
@@ -120,7 +119,7 @@ class Problem:
 
 def values_at_once(points: Array) -> int:
     """How much float64 scratch to use on these points: enough to fill a GPU, or little enough for a CPU's cache."""
-    return 2**24 if on_device(stored(points)) else 2**18
+    return 2**24 if on_device(points) else 2**18
 
 
 def median_point(points: Array) -> Array:

@@ -5,15 +5,12 @@ the fused kernel. The rare ones are multiplied only where both points have them,
 non-zeros. The functions up to `split` take dense points too.
 """
 
-import sys
-from importlib import import_module
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
-from gpucg_kernels.arrays import Array, move, namespace
+from gpucg_kernels.arrays import Array, csr_type, move, namespace, squared_norms, with_values
+from gpucg_kernels.arrays import is_sparse as is_sparse
 from gpucg_kernels.compiling import loops_for
 
 FREQUENT = 1 / 8
@@ -33,12 +30,6 @@ class Parts(NamedTuple):
     columns: Array
 
 
-def is_sparse(points: object) -> bool:
-    """Never imports CuPy."""
-    cupy_sparse = sys.modules.get("cupyx.scipy.sparse")
-    return bool(scipy.sparse.issparse(points) or (cupy_sparse and cupy_sparse.issparse(points)))
-
-
 def stored(points: Array) -> Array:
     """The numbers that the points hold, as an array that `namespace` and `on_device` understand."""
     return points.data if is_sparse(points) else points
@@ -49,36 +40,21 @@ def width(points: Array) -> int:
     return int(points.nnz // points.shape[0] + 1 if is_sparse(points) else points.shape[1])
 
 
-def moved(points: Array, xp: ModuleType) -> Array:
-    """The points on the device of `xp`, copied only if they are elsewhere."""
-    if not is_sparse(points):
-        return move(points, xp)
-    if namespace(points.data) is xp:
-        return points
-    return points.get() if xp is np else _csr_type(xp)(points)
+moved = move
 
 
 def cast(points: Array, dtype: Any) -> Array:
     """The points in `dtype`, copied only if they are in another."""
-    return points if points.dtype == dtype else points.astype(dtype)
+    if points.dtype == dtype:
+        return points
+    return with_values(points, points.data.astype(dtype)) if is_sparse(points) else points.astype(dtype)
 
 
 def weighted(points: Array, weights: Array | None) -> Array:
     """A float64 copy, with each column times its weight."""
-    if weights is None:
-        return points.astype(float)
     if not is_sparse(points):
-        return points * weights
-    return _matrix(points.data * weights[points.indices], points.indices, points.indptr, points.shape)
-
-
-def squared_norms(points: Array) -> Array:
-    """Of each point, over any leading batch axes."""
-    if not is_sparse(points):
-        floats = points if points.dtype.kind == "f" else points.astype(float)
-        return (floats * floats).sum(axis=-1)
-    squares = _matrix(points.data.astype(float) ** 2, points.indices, points.indptr, points.shape)
-    return squares @ namespace(points.data).ones(points.shape[1])
+        return points.astype(float) if weights is None else points * weights
+    return with_values(points, points.data.astype(float) if weights is None else points.data * weights[points.indices])
 
 
 def compacted(x: Array, z: Array) -> tuple[Array, Array]:
@@ -86,25 +62,26 @@ def compacted(x: Array, z: Array) -> tuple[Array, Array]:
     x, z = _as_csr(x), _as_csr(z)
     if x.shape[1] <= 16 * (x.nnz + z.nnz + 1) or not x.nnz + z.nnz:  # a sort costs more than a short scan
         return x, z
-    xp = namespace(x.data)
+    xp = namespace(x)
     used, places = xp.unique(xp.concatenate([x.indices, z.indices]), return_inverse=True)
+    x_places, z_places, matrix = places[: x.nnz], places[x.nnz :], csr_type(xp)
     return (
-        _matrix(x.data, places[: x.nnz], x.indptr, (x.shape[0], len(used))),
-        _matrix(z.data, places[x.nnz :], z.indptr, (z.shape[0], len(used))),
+        matrix((x.data, x_places, x.indptr), shape=(x.shape[0], len(used))),
+        matrix((z.data, z_places, z.indptr), shape=(z.shape[0], len(used))),
     )
 
 
 def split(x: Array, z: Array) -> tuple[Parts, Parts]:
     """Set apart, in float64, the columns that are frequent in both. There is always at least one."""
     x, z = _as_csr(x), _as_csr(z)
-    xp = namespace(x.data)
+    xp = namespace(x)
     shares = xp.minimum(_column_shares(x), _column_shares(z))
     frequent = shares > FREQUENT
     frequent[shares.argmax()] = True
     columns = xp.flatnonzero(frequent)
 
     def parts(points: Array) -> Parts:
-        rare = cast(points, float).copy()
+        rare = weighted(points, None)
         dense = rare[:, columns].toarray()
         rare.data *= ~frequent[rare.indices]
         rare.eliminate_zeros()
@@ -116,7 +93,7 @@ def split(x: Array, z: Array) -> tuple[Parts, Parts]:
 
 def inner_products(x: Array, z: Array) -> Array:
     """x_i·z_j of float64 sparse points, as a dense array."""
-    xp, loops = namespace(x.data), loops_for(x.data)
+    xp, loops = namespace(x), loops_for(x)
     out = xp.zeros((x.shape[0], z.shape[0]))
     if not (x.nnz and z.nnz):
         return out
@@ -141,19 +118,11 @@ def triple(matrix: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, Array]:
 
 
 def _column_shares(points: Array) -> Array:
-    xp = namespace(points.data)
+    xp = namespace(points)
     if not points.nnz:  # CuPy cannot count nothing
         return xp.zeros(points.shape[1])
     return xp.bincount(points.indices, minlength=points.shape[1]) / points.shape[0]
 
 
 def _as_csr(points: Array) -> Array:
-    return points if is_sparse(points) else _csr_type(namespace(points))(points.astype(float))
-
-
-def _matrix(values: Array, indices: Array, starts: Array, shape: tuple[int, int]) -> Array:
-    return _csr_type(namespace(values))((values, indices, starts), shape=shape)
-
-
-def _csr_type(xp: ModuleType) -> Any:
-    return scipy.sparse.csr_array if xp is np else import_module("cupyx.scipy.sparse").csr_matrix
+    return points if is_sparse(points) else csr_type(namespace(points))(points.astype(float))

@@ -23,7 +23,7 @@ class TilesEngine:
             # Rounding can take a zero distance below zero, where it has no root or logarithm.
             self.needs_sign = any(name in problem.formula.python() for name in ("sqrt", "log2"))
         # A tile should stay in cache, unless d is so high that the matrix product is all that matters.
-        self.side = 8192 if on_device(sparse.stored(self.x)) else 256 if self.x.shape[1] < 100 else 1024
+        self.side = 8192 if on_device(self.x) else 256 if self.x.shape[1] < 100 else 1024
         self.strips = partial(Extent.of(problem).cut, 64 * self.side**2)
 
     def tile(self, rows: slice, columns: slice) -> Array:

@@ -27,6 +27,10 @@ class csr_matrix:
         raise AttributeError(name)
 
     @property
+    def device(self):
+        return self.data.device
+
+    @property
     def data(self):
         return arrays.wrap(self.matrix.data)
 
