@@ -11,7 +11,7 @@ from gpucg_kernels import keops_engine, triton_build, triton_engine
 from gpucg_kernels.formulas import gaussian
 from gpucg_kernels.problem import Shard
 from tests.reference import RADIAL, gram, relative
-from tests.standins import fake_cuda
+from tests.standins import fake_cuda, machine
 
 ENGINES = ["triton", "keops", "cupy"]
 
@@ -94,6 +94,19 @@ def test_shares_and_launches_add_up_to_the_product(cupy, random, backend, monkey
     total = sum(part(cupy.asarray(v), seen.append).get() for part in parts)
     assert relative(total, v @ gram("gaussian", X, None, 2.0)) < 1e-5
     assert seen
+
+
+def test_an_operator_is_applied_on_the_device_that_holds_its_points(stand_in, random):
+    X, y = random.standard_normal((50, 3)), random.standard_normal(50)
+    with stand_in.cuda.Device(1):
+        points, v = stand_in.asarray(X), stand_in.asarray(y)
+    K = KernelOperator(points, X.copy(), backend="cupy")
+    with machine.counting() as counts:
+        results = [K @ v, K @ stand_in.asarray(y)]
+    assert [result.device.id for result in results] == [1, 0]
+    assert counts["launches on 1"] > 5 * counts["launches on 0"]
+    assert all(relative(result.get(), gram("gaussian", X) @ y) < 1e-12 for result in results)
+    assert relative(K.rmatmat(y[:, None])[:, 0], gram("gaussian", X) @ y) < 1e-12
 
 
 def test_triton_sums_do_not_depend_on_order(cupy, random):

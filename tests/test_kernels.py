@@ -171,16 +171,6 @@ def test_the_operator_gives_its_diagonal(random, kernel):
         assert relative(K.diagonal(), reference(kernel, X, X, 2).diagonal()) < 1e-12
 
 
-def test_the_operator_works_beside_its_points(stand_in, random):
-    X, v = random.standard_normal((40, 3)), random.standard_normal(40)
-    with stand_in.cuda.Device(1):
-        points = stand_in.asarray(X)
-    K = KernelOperator(points, X[:40].copy(), backend="cupy")
-    for result in (K @ stand_in.asarray(v), K.rmatmat(v[:, None])[:, 0]):
-        assert relative(to_host(result), gram("gaussian", X) @ v) < 1e-12
-    assert (K @ stand_in.asarray(v)).device.id == 0
-
-
 def test_unsorted_sparse_points_are_not_changed(random):
     X, v = words(random, 60).astype("f4"), random.standard_normal((1, 60))
     x = scipy.sparse.csr_array(X[:, ::-1])[:, np.arange(200)[::-1]]
