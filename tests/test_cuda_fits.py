@@ -2,16 +2,22 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpucg
 from gpucg import Discrepancy, KernelCGClassifier, KernelCGRegressor
+from gpucg.cli import main
+from gpucg.fitting import measuring, policy
 from gpucg.fitting.plan import Plan
 from gpucg.solvers.preconditioned import Preconditioned
+from tests.conftest import HAS_GPU
+from tests.jobs import ROOT, metrics
 from tests.reference import problem, relative, rmse
 from tests.standins import arrays
 
@@ -40,7 +46,7 @@ def test_fixed_steps_agree_with_the_cpu(cupy, backend):
 )
 def test_every_solver_runs_on_device_arrays(cupy, options):
     X, y, Xt, truth = problem(500)
-    backend = "auto" if hasattr(cupy, "__version__") else "cupy"  # the interpreter is too slow for hundreds of passes
+    backend = "auto" if HAS_GPU else "cupy"  # the interpreter is too slow for hundreds of passes
     model = KernelCGRegressor(backend=backend, **options).fit(
         cupy.asarray(X), cupy.asarray(y), cupy.asarray(1 + X[:, 0] ** 2 / 9)
     )
@@ -49,6 +55,39 @@ def test_every_solver_runs_on_device_arrays(cupy, options):
     assert rmse((lower + upper).get() / 2, truth) < 0.2
     assert isinstance(model.predict(Xt), np.ndarray)
     assert model.score(cupy.asarray(Xt), cupy.asarray(truth)) > 0.9
+
+
+@pytest.mark.filterwarnings("error::gpucg.BackendWarning")
+def test_a_default_fit_runs_on_triton(cupy, monkeypatch):
+    monkeypatch.setattr(measuring, "FLOAT64_ROWS", 0)  # the interpreter is too slow for a thousand rows
+    X, y, Xt, truth = problem(200)
+    model = KernelCGRegressor().fit(X, y)
+    assert model.backend_ == "triton"
+    assert rmse(model.predict(Xt), truth) < 0.25
+
+
+@pytest.mark.filterwarnings("error::gpucg.BackendWarning")
+def test_the_demo_job_runs_on_triton(cupy, tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "FLOAT64_ROWS", 0)
+    monkeypatch.setattr(policy, "PLAIN_ROWS", 0)  # so that a few rows get the solver that all of them would
+    shutil.copy(ROOT / "configs/diamonds.yaml", tmp_path)
+    pd.read_csv(ROOT / "configs/diamonds.csv.gz")[::180].to_csv(tmp_path / "diamonds.csv.gz", index=False)
+    assert main(["run", str(tmp_path / "diamonds.yaml"), "--output", str(tmp_path / "out")]) == 0
+    assert metrics(tmp_path)["backend"] == "triton"
+    assert metrics(tmp_path)["test_r2"] > 0.85
+
+
+@pytest.mark.parametrize("solver", ["plain", "preconditioned", "projected"])
+def test_a_fit_is_done_on_the_device_that_holds_the_data(stand_in, solver):
+    X, y, Xt, truth = problem(120)
+    with stand_in.cuda.Device(1):
+        X, y, points = map(stand_in.asarray, (X, y, Xt))
+    model = KernelCGRegressor(backend="cupy", solver=solver).fit(X, y)
+    results = [model.predict(points), *model.staged_predict(points)]
+    assert {result.device.id for result in results} == {1}
+    assert rmse(results[0].get(), truth) < 0.35
+    assert np.array_equal(model.predict(Xt), results[0].get())
+    assert stand_in.cuda.Device().id == 0
 
 
 def test_the_theorems_and_the_classifier_run_on_device_arrays(cupy):
@@ -90,7 +129,7 @@ def test_a_model_fitted_on_a_device_predicts_without_one(cupy, tmp_path):
 @pytest.mark.parametrize("solver", ["preconditioned", "projected"])
 def test_large_fits_repeat_exactly_and_take_torch_tensors(cupy, solver):
     torch = pytest.importorskip("torch")
-    if not hasattr(cupy, "__version__"):
+    if not HAS_GPU:
         pytest.skip("needs a CUDA device")
     X, y, Xt, truth = (torch.asarray(array, device="cuda") for array in problem(60_000, 4))
     options = {"n_centers": 1000} if solver == "projected" else {}

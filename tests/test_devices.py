@@ -123,7 +123,33 @@ for chosen, expected, sharers in (([0, 0, 0], [0, 1, 0], [2, 1, 2]), ([1, 0, 0],
 """
 
 
+RANKS_THAT_DIFFER = """
+import warnings
+from mpi4py import MPI
+from gpucg import KernelCGRegressor
+from gpucg.backends import verdicts
+from tests.reference import problem, relative
+from tests.standins import fake_cuda
+
+warnings.simplefilter("ignore")
+(X, y, Xt, _), rank = problem(300), MPI.COMM_WORLD.rank
+options = {"stopping": 2, "lengthscale": 2, "dtype": "float32"}
+expected = KernelCGRegressor(backend="numpy", **options).fit(X, y).dual_coef_
+for capability, fault in ((90, "it crashed"), (80, None)):
+    with fake_cuda(capability if rank else 90):
+        verdicts.fault = lambda *_: fault if rank else None
+        model = KernelCGRegressor(comm=MPI.COMM_WORLD, **options).fit(X, y)
+    assert model.backend_ == "keops"
+    assert relative(model.dual_coef_, expected) < 1e-4
+"""
+
+
 @pytest.mark.skipif(not MPIEXEC, reason="needs the mpich wheel")
-def test_ranks_spread_over_gpus_unless_the_user_placed_them_and_know_who_shares():
-    result = launch(3, sys.executable, "-c", RANKS_ON_TWO_GPUS)
+@pytest.mark.parametrize(
+    ("ranks", "script"),
+    [(3, RANKS_ON_TWO_GPUS), (2, RANKS_THAT_DIFFER)],
+    ids=["spread unless the user placed them", "come to one engine"],
+)
+def test_ranks_on_gpus(stand_in, ranks, script):
+    result = launch(ranks, sys.executable, "-c", script)
     assert result.returncode == 0, result.stderr

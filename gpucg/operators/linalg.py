@@ -1,11 +1,15 @@
 """Dense factorisations that NumPy and CuPy both lack."""
 
+from importlib import import_module
+
 import numpy as np
 
 from gpucg_kernels.arrays import Array, cholesky, namespace, on_device
 from gpucg_kernels.threads import in_order
 
 PIECE_FLOPS = 3e10
+DEVICE_ORDER = 4096
+"""Up to here a device factorises in one call, to save launches. Past it, that call's copies would take much memory."""
 
 
 def times(a: Array, b: Array) -> Array:
@@ -33,8 +37,11 @@ def lower_gram(rows: Array) -> Array:
 def inverse_cholesky(matrices: Array) -> Array:
     """L⁻¹ with L Lᵀ = matrix, from its lower triangle, over any batch axes. By halves, so that products do the work."""
     xp, size = namespace(matrices), matrices.shape[-1]
-    if size <= (64 if on_device(matrices) else 24):
-        return xp.linalg.inv(cholesky(matrices)) * xp.tri(size, dtype=matrices.dtype)
+    if on_device(matrices) and size <= DEVICE_ORDER:
+        identity = xp.broadcast_to(xp.eye(size, dtype=matrices.dtype), matrices.shape)
+        return import_module("cupyx.scipy.linalg").solve_triangular(cholesky(matrices), identity, lower=True)
+    if size <= 24:
+        return np.linalg.inv(cholesky(matrices)) * np.tri(size, dtype=matrices.dtype)
     half, out = size // 2, xp.zeros_like(matrices)
     first = out[..., :half, :half] = inverse_cholesky(matrices[..., :half, :half])
     below = times(matrices[..., half:, :half], first.swapaxes(-1, -2))

@@ -104,13 +104,11 @@ class _Factors:
         def build_quickly(part: slice) -> Array:
             # Rounding here only makes the preconditioner a little worse, unless it makes a block indefinite.
             with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-                if rough_enough and np.isfinite(grams := build(part, "float32")).all():
+                if rough_enough and xp.isfinite(grams := build(part, "float32")).all():
                     return grams
             return build(part, "float64")
 
-        rough_enough = (
-            self.threaded and dtype == "float32" and kernel.stationary and mu > 0.001 * float(roots.max()) ** 2
-        )
+        rough_enough = dtype == "float32" and kernel.stationary and mu > 0.001 * float(roots.max()) ** 2
         step = max(1, (2**18 if self.threaded else 2**25) // (size * max(size, rank)))
         parts = [slice(start, start + step) for start in range(0, count, step)]
         grams = comm.sum(sum(in_order(build_quickly, parts, self.threaded), xp.zeros((len(roots), rank, rank))))

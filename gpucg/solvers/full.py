@@ -3,10 +3,15 @@
 D holds the square roots of each run's weights, with zeros on the rows that it leaves out.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from gpucg.backends.devices import capability
+from gpucg.backends.routes import Route
 from gpucg.data.runs import Targets
 from gpucg.krylov.lanczos import BLOCK
+from gpucg.operators.protocols import Operator
 from gpucg.runtime.runtime import Runtime
 from gpucg.solvers.iteration import iteration_memory
 from gpucg.solvers.problem import Memory, Problem, Shape
@@ -19,8 +24,7 @@ class FullKernel:
     def __init__(self, problem: Problem, precision: str, runtime: Runtime) -> None:
         self.runs, self.comm, self.display = problem.runs, runtime.comm, runtime.display
         self.support = problem.kernel.support(problem.points)
-        self.operator = problem.kernel.operator(problem.points, None, runtime.backend, precision, shard=self.comm.shard)
-        self.operator.prepare(len(self.runs) * problem.data.y.shape[1])
+        self.operator = _agreed_operator(problem, precision, runtime)
         self.dtype = runtime.decide("dtype", str, lambda: self.operator.route.dtype)
         self.roots = runtime.xp.sqrt(self.runs.weights(slice(None)))
         self._held = runtime.xp.asarray(np.maximum(self.runs.held, 0)[:, None, :])
@@ -45,3 +49,24 @@ class FullKernel:
     def coefficients(self, dual: Array) -> Array:
         """Of k, from the first run's (1, targets, stages, rows) vectors."""
         return dual[0] * self.roots[0]
+
+
+def _agreed_operator(problem: Problem, precision: str, runtime: Runtime) -> Operator:
+    """This rank's shard of K. Shards add up only if all ranks cut them alike, which takes the same engine and tile."""
+    comm = runtime.comm
+
+    def prepared(route: Route | None) -> Operator:
+        operator = problem.kernel.operator(problem.points, None, runtime.backend, precision, route, comm.shard)
+        operator.prepare(len(problem.runs) * problem.data.y.shape[1])
+        return operator
+
+    operator = prepared(None)
+    if comm.shard.count == 1:
+        return operator
+    routes = comm.gather(operator.route)
+    tiled_for = comm.gather(capability() if operator.route.backend == "triton" else None)
+    if len(set(routes)) > 1 or len(set(tiled_for)) > 1:
+        fallbacks = (route for route in routes if route.backend != "triton")
+        operator = prepared(next(fallbacks, replace(routes[0], backend="keops")))
+    operator.settle()
+    return operator

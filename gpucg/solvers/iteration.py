@@ -66,7 +66,7 @@ def solve_system(system: System, runs: Runs, targets: Targets, stopping: Stoppin
 
     def multiply(u: Array) -> Array:
         image = runtime.recall(f"pass {held_out.predictions.size}", lambda: system.apply(u))
-        image = {name: xp.asarray(part) for name, part in image.items()}
+        image = {name: xp.asarray(part, float) for name, part in image.items()}
         held_out.predictions.append(image["predictions"])
         system.observe(image)
         return image["product"]

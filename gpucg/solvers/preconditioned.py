@@ -88,7 +88,9 @@ class PreparedPreconditioned:
             dual = S.apply(u)
             fitted, predictions = kernel(dual)
             product = S.apply_transposed(fitted + basis_ridge * dual)
-            return {"product": product, "predictions": predictions, "dual": dual, "fitted": fitted}
+            image = {"product": product, "predictions": predictions, "dual": dual, "fitted": fitted}
+            # They were computed in this precision, and in float32 a checkpoint is half the size.
+            return {name: part.astype(self.dtype, copy=False) for name, part in image.items()}
 
         ridges = runtime.xp.asarray(stopping.ridges)
         penalised = partial(penalised_least_squares, ridges=ridges, overlaps=images.overlaps)

@@ -109,7 +109,7 @@ class Projected:
         kappa = float(kernel.diagonal(pool).mean()) or 1.0
         jitter = max(least, ROUNDING_MARGIN * rounding * kappa / ridge)
         # The factor only picks centres and preconditions, so float32 serves while much of K is still unexplained.
-        worth_it = self.centres >= 1000 and kernel.stationary and not shape.device
+        worth_it = self.centres >= 1000 and kernel.stationary
         single = worth_it and spectrum.unexplained(self.centres) > 10 * FLOAT32_RESIDUAL * kappa
         for dtype in ("float32", "float64") if single else ("float64",):
             pivoting = PivotedCholesky(kernel, pool, jitter, spectrum.seed, weight, least, dtype)

@@ -1,6 +1,7 @@
 """The few things that differ between NumPy and CuPy arrays, and between those and their CSR matrices."""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from types import ModuleType
@@ -37,6 +38,22 @@ def to_host(array: Array) -> Array:
     if on_device(array):
         return array.get()
     return array if is_sparse(array) else np.asarray(array)
+
+
+def snapshot(array: Array) -> Callable[[], Array]:
+    """Gives the present values on the host when called, from any thread. The device computes on during that copy."""
+    copy = array.copy()
+    if not on_device(array):
+        return lambda: copy
+    cuda = sys.modules["cupy"].cuda
+    copied = cuda.get_current_stream().record()
+
+    def fetch() -> Array:
+        with beside(copy), cuda.Stream(non_blocking=True) as stream:
+            stream.wait_event(copied)
+            return to_host(copy)
+
+    return fetch
 
 
 def move(array: Array, xp: ModuleType) -> Array:

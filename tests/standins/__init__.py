@@ -22,6 +22,7 @@ def fake_cuda(capability=90, proving=False):
         stack.enter_context(_module("cupy", cupy))
         stack.enter_context(_module("cupyx", SimpleNamespace(errstate=machine.errstate)))
         stack.enter_context(_module("cupyx.scipy.sparse", sparse.module))
+        stack.enter_context(_module("cupyx.scipy.linalg", SimpleNamespace(solve_triangular=arrays.solve_triangular)))
         stack.enter_context(mock.patch.object(machine.Device, "compute_capability", str(capability)))
         stack.enter_context(mock.patch.object(triton_build, "load", kernels.interpret))
         stack.enter_context(mock.patch.object(proof, "_faults", {}))

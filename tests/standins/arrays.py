@@ -7,6 +7,7 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import scipy.linalg
 
 from tests.standins import machine
 
@@ -56,7 +57,7 @@ class ndarray:
 
     def get(self):
         transfers.append(self.values.size)
-        machine.counts.update(downloads=1, downloaded_bytes=self.values.nbytes)
+        machine.state.counts.update(downloads=1, downloaded_bytes=self.values.nbytes)
         return self.values.copy()
 
     def __array__(self, *args, **kwargs):
@@ -127,7 +128,7 @@ def array(value, dtype=None):
         machine.launch()
         return wrap(np.array(value.values, dtype))
     values = np.array(unwrap(value, host_allowed=True), dtype)
-    machine.counts.update(uploads=1, uploaded_bytes=values.nbytes)
+    machine.state.counts.update(uploads=1, uploaded_bytes=values.nbytes)
     return wrap(values)
 
 
@@ -138,13 +139,23 @@ def asarray(value, dtype=None):
 
 def cholesky(matrices):
     """cuSOLVER stops at a bad pivot and leaves finite numbers behind. CuPy looks only if asked to, and then waits."""
-    machine.counts.update(downloads=machine.state.linalg == "raise")
+    machine.state.counts.update(downloads=machine.state.linalg == "raise")
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
         if machine.state.linalg == "raise":
             raise
         return np.tril(matrices)
+
+
+@on_device
+def solve_triangular(a, b, lower):
+    """Unlike SciPy's, CuPy's does not broadcast, and computes in the precision of `a`."""
+    assert a.shape[:-2] == b.shape[:-2], "incompatible batch count"
+    out = np.empty(b.shape, a.dtype)
+    for index in np.ndindex(a.shape[:-2]):
+        out[index] = scipy.linalg.solve_triangular(a[index], b[index], lower=lower, check_finite=False)
+    return out
 
 
 def make_module():

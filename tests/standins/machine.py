@@ -5,15 +5,16 @@ from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-counts = Counter()
-"""launches, uploads, uploaded_bytes, downloads and downloaded_bytes."""
-
 
 class State(threading.local):
     """As in CUDA, a new thread begins on the first device, whichever its parent uses."""
 
     device = 0
     linalg = "ignore"
+
+    def __init__(self):
+        self.counts = Counter()
+        """This thread's launches, uploads, uploaded_bytes, downloads and downloaded_bytes."""
 
 
 state = State()
@@ -48,6 +49,18 @@ class Device:
 class Stream:
     """Everything is done at once, so this also serves as an event."""
 
+    def __init__(self, non_blocking=False):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def wait_event(self, event):
+        pass
+
     def record(self):
         return self
 
@@ -58,7 +71,7 @@ class Stream:
 def launch(kernels=1):
     if int(Device.compute_capability) < 75:
         raise RuntimeError("nvrtc: error: invalid value for --gpu-architecture (-arch)")
-    counts["launches"] += kernels
+    state.counts.update({"launches": kernels, f"launches on {state.device}": kernels})
 
 
 @contextmanager
@@ -72,14 +85,15 @@ def errstate(linalg):
 
 @contextmanager
 def counting():
-    """Gives a counter, which holds what the block did once it ends."""
-    before, during = counts.copy(), Counter()
+    """Gives a counter, which holds what this thread did in the block once it ends."""
+    before, during = state.counts.copy(), Counter()
     yield during
-    during.update(counts - before)
+    during.update(state.counts - before)
 
 
 cuda = SimpleNamespace(
     Device=Device,
+    Stream=Stream,
     get_current_stream=Stream,
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 2,
