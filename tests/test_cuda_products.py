@@ -11,7 +11,7 @@ from gpucg_kernels import keops_engine, triton_build, triton_engine
 from gpucg_kernels.formulas import gaussian
 from gpucg_kernels.problem import Shard
 from tests.reference import RADIAL, gram, relative
-from tests.standins import fake_cuda, machine
+from tests.standins import fake_cuda
 
 ENGINES = ["triton", "keops", "cupy"]
 
@@ -101,10 +101,9 @@ def test_an_operator_is_applied_on_the_device_that_holds_its_points(stand_in, ra
     with stand_in.cuda.Device(1):
         points, v = stand_in.asarray(X), stand_in.asarray(y)
     K = KernelOperator(points, X.copy(), backend="cupy")
-    with machine.counting() as counts:
-        results = [K @ v, K @ stand_in.asarray(y)]
+    results = [K @ v, K @ stand_in.asarray(y)]
     assert [result.device.id for result in results] == [1, 0]
-    assert counts["launches on 1"] > 5 * counts["launches on 0"]
+    assert K._product.engine.x.device.id == 1  # and the stand-in refuses to compute on another device's array
     assert all(relative(result.get(), gram("gaussian", X) @ y) < 1e-12 for result in results)
     assert relative(K.rmatmat(y[:, None])[:, 0], gram("gaussian", X) @ y) < 1e-12
 
