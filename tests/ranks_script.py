@@ -17,7 +17,7 @@ comm, results = MPI.COMM_WORLD, {}
 expansion.SHARED_ENTRIES, mpi.GRACE_SECONDS = 0, 1
 X, y, Xt, _ = problem(1501)
 if sys.argv[1] == "fail":
-    X[-1, 0] = np.nan  # only the last rank reads this row
+    X[-1, 0] = np.inf  # only the last rank reads this row
     KernelCGRegressor(n_centers=10, comm=comm).fit(X, y)
 
 for solver in ("plain", "preconditioned", "projected"):

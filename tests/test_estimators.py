@@ -123,9 +123,9 @@ def test_intervals_cover_as_promised():
         KernelCGRegressor(stopping=2, lengthscale=1).fit(X, y).predict_interval(X)
 
 
-def test_groups_keep_copies_of_a_row_from_flattering_the_stop():
+def test_groups_keep_related_rows_from_flattering_the_stop(random):
     X, y, Xt, truth = problem(200, noise=0.7)
-    X, y, groups = X.repeat(4, axis=0), y.repeat(4), np.arange(800) // 4
+    X, y, groups = X.repeat(4, axis=0), y.repeat(4) + 0.25 * random.standard_normal(800), np.arange(800) // 4
     leaky, honest = (KernelCGRegressor().fit(X, y, groups=given) for given in (None, groups))
     assert leaky.validation_rmse_ < 0.5 < honest.validation_rmse_
     assert rmse(honest.predict(Xt), truth) < rmse(leaky.predict(Xt), truth)
@@ -157,8 +157,9 @@ def test_pandas_pipelines_searches_and_pickles():
     model = KernelCGRegressor().fit(frame, pd.Series(y))
     assert list(model.feature_names_in_) == list("abc")
     assert np.array_equal(pickle.loads(pickle.dumps(model)).predict(frame), clone(model).fit(frame, y).predict(frame))
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(frame[list("bac")])
+    assert np.array_equal(model.predict(frame[list("bac")]), model.predict(frame))
+    with pytest.raises(ValueError, match="no column 'c'"):
+        model.predict(frame[list("ab")])
     grid = {"kernelcgregressor__stopping": [1, 12]}
     search = GridSearchCV(make_pipeline(StandardScaler(), KernelCGRegressor(lengthscale=2)), grid, cv=2, n_jobs=2).fit(
         X, y

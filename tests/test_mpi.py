@@ -40,7 +40,7 @@ def test_one_two_and_three_ranks_agree(tmp_path):
 def test_an_error_on_one_rank_ends_the_job_with_its_cause():
     result = launch(2, sys.executable, "-m", "tests.ranks_script", "fail")
     assert result.returncode
-    assert "error on rank 1: ValueError: X contains NaN at row 1500" in result.stderr
+    assert "error on rank 1: ValueError: X contains infinity at row 1500" in result.stderr
 
 
 def test_a_killed_rank_ends_the_job_which_resumes_on_fewer(tmp_path):

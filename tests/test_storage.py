@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import gpucg
 from gpucg import Discrepancy, KernelCGClassifier, KernelCGRegressor
+from gpucg.tables.encoding import Encoded
 from tests.jobs import sample_frame
 from tests.reference import problem
 
@@ -38,13 +39,13 @@ def own_kernel(r2, m):
     ids=range(7),
 )
 def test_a_saved_model_comes_back_whole(tmp_path, model, data):
-    model.fit(*data).save(tmp_path / "model")
+    model.fit(*data).save(tmp_path / "model", stages=True)
     loaded = gpucg.load(tmp_path / "model")
     assert type(loaded) is type(model)
     assert vars(loaded).keys() == vars(model).keys()
     fitted = {name for name in dir(model) if name.endswith("_") and not name.startswith("_") and hasattr(model, name)}
     assert len(fitted) > 12
-    for name in (fitted | vars(model).keys()) - {"model_", "dtype"}:
+    for name in (fitted | vars(model).keys()) - {"model_", "_fitted", "dtype"}:
         np.testing.assert_equal(getattr(loaded, name), getattr(model, name), err_msg=name)
     np.testing.assert_equal(list(loaded.staged_predict(data[0])), list(model.staged_predict(data[0])))
     np.testing.assert_equal(loaded.predict(data[0]), model.predict(data[0]))
@@ -110,4 +111,4 @@ def test_an_edited_header_is_refused_or_harmless(tmp_path_factory, key, value):
     except ValueError as error:
         assert "model.npz" in str(error)
     else:
-        assert np.isfinite(model.predict(np.zeros((1, model.n_features_in_)))).all()
+        assert np.isfinite(model.predict(Encoded(np.zeros((1, 8))))).all()

@@ -23,27 +23,27 @@ class Fold:
     excluded: Array
 
 
+def is_splitter(cv: Any) -> bool:
+    """Whether `cv` names the rows of each fold itself."""
+    return not (cv is None or isinstance(cv, (str, int, np.integer)))
+
+
 def draw_folds(cv: Any, data: Data, seed: int, classes: bool) -> tuple[Fold, ...]:
-    """A tenth of the rows, and more such tenths while the data are small, unless the user has chosen."""
-    cv = None if isinstance(cv, str) else cv
+    """A tenth of the rows or of their groups, and more such tenths while the data are small, unless `cv` says."""
     rows = len(data.y)
-    tenths = min(10, -(-10 * WANTED_HELD // rows))
-    if cv is None and data.groups is None:
-        return _random_tenths(tenths, rows, data.weight, seed)
+    if data.groups is not None and (data.groups == data.groups[0]).all():
+        raise ValueError("groups must have at least 2 distinct values, so that one can be held out")
+    if cv is None or isinstance(cv, str):
+        return _random_tenths(data, seed)
     y = to_host(data.y)
     labels = y.argmax(axis=1) if classes and y.shape[1] > 1 else y[:, 0]
-    if data.groups is not None and (cv is None or isinstance(cv, (int, np.integer))):
-        distinct = len(np.unique(data.groups))
-        if distinct < 2:
-            raise ValueError("groups must have at least 2 distinct values, so that one can be held out")
-        splitter = GroupKFold(cv or min(10, distinct), shuffle=True, random_state=seed)
-    else:
+    if data.groups is None or is_splitter(cv):
         splitter = check_cv(cv, labels, classifier=classes)
+    else:
+        splitter = GroupKFold(cv, shuffle=True, random_state=seed)
     folds = []
     for train, test in splitter.split(np.empty((rows, 0)), labels, data.groups):
         folds.append(_checked_fold(train, test, rows, data.weight))
-        if cv is None and len(folds) == tenths:
-            break
         if len(folds) > MOST_FOLDS:
             raise ValueError(f"cv has more than {MOST_FOLDS} splits, and each one is a column of every product")
     if not folds:
@@ -51,14 +51,24 @@ def draw_folds(cv: Any, data: Data, seed: int, classes: bool) -> tuple[Fold, ...
     return tuple(folds)
 
 
-def _random_tenths(tenths: int, rows: int, weight: Array | None, seed: int) -> tuple[Fold, ...]:
-    usable = rows if weight is None else np.flatnonzero(weight)
-    count = rows if weight is None else int(np.count_nonzero(weight))
+def _random_tenths(data: Data, seed: int) -> tuple[Fold, ...]:
+    rows = len(data.y)
+    units = None if data.groups is None else np.unique(data.groups, return_inverse=True)[1]
+    usable: Array | None
+    if units is not None:
+        usable = np.flatnonzero(np.bincount(units, data.weight))
+    else:
+        usable = None if data.weight is None else np.flatnonzero(data.weight)
+    count = rows if usable is None else len(usable)
     if count < 2:
         return ()
-    size = count if tenths == 10 else min(tenths * max(count // 10, 1), MOST_HELD, count - 1)
-    drawn = np.random.default_rng(seed).choice(usable, size, replace=False)
-    return tuple(Fold(held, held) for held in map(np.sort, np.array_split(drawn, min(tenths, size))))
+    tenths = min(10, -(-10 * WANTED_HELD // rows))
+    most = MOST_HELD if units is None else max(MOST_HELD * count // rows, 1)
+    size = count if tenths == 10 else min(tenths * max(count // 10, 1), most, count - 1)
+    drawn = np.random.default_rng(seed).choice(rows if usable is None else usable, size, replace=False)
+    parts = np.array_split(drawn, min(tenths, size))
+    held = (np.sort(part) if units is None else np.flatnonzero(np.isin(units, part)) for part in parts)
+    return tuple(Fold(members, members) for members in held)
 
 
 def _checked_fold(train: Array, test: Array, rows: int, weight: Array | None) -> Fold:

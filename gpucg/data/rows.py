@@ -7,7 +7,8 @@ from types import ModuleType
 import numpy as np
 
 from gpucg.runtime.communicator import Communicator
-from gpucg_kernels.arrays import Array, move, namespace, to_host
+from gpucg_kernels import sparse
+from gpucg_kernels.arrays import Array, namespace, to_host
 
 SUMMED_AT_ONCE = 2**20
 
@@ -22,7 +23,7 @@ class Sample:
     weight: Array
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.y)
 
     def __getitem__(self, rows: Array) -> "Sample":
         return Sample(self.x[rows], self.y[rows], self.weight[rows])
@@ -41,7 +42,7 @@ class Data:
     @property
     def rows(self) -> int:
         """Labelled or not."""
-        return len(self.y) + (0 if self.unlabelled is None else len(self.unlabelled))
+        return len(self.y) + (0 if self.unlabelled is None else self.unlabelled.shape[0])
 
     @cached_property
     def mean_weight(self) -> float:
@@ -64,7 +65,7 @@ class Data:
         return Data(take(self.X, rows), take(self.y, rows), weight, groups)
 
     def sample(self, rows: Array, xp: ModuleType) -> Sample:
-        x, y = (move(take(array, rows), xp).astype(float) for array in (self.X, self.y))
+        x, y = (sparse.moved(take(array, rows), xp).astype(float) for array in (self.X, self.y))
         return Sample(x, y, xp.asarray(np.ones(len(rows)) if self.weight is None else self.weight[rows]))
 
     def mean_target(self, comm: Communicator) -> Array:
@@ -78,4 +79,4 @@ class Data:
 
 def take(array: Array, rows: Array) -> Array:
     """`rows` are on the host, wherever `array` is."""
-    return array[namespace(array).asarray(rows)]
+    return array[namespace(sparse.stored(array)).asarray(rows)]

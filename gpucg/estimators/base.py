@@ -2,30 +2,38 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpucg.data.rows import Data
 from gpucg.estimators.attributes import FittedAttributes
-from gpucg.estimators.inputs import as_data, as_matrix, check_gram, check_values
-from gpucg.estimators.model_file import Fitted, Interface, storable_parameters, write
+from gpucg.estimators.inputs import as_matrix, as_weights, check_finite, check_gram, check_lengths, check_values
+from gpucg.estimators.interface import Interface, learn_interface
+from gpucg.estimators.model_file import Fitted, storable_parameters, write
 from gpucg.estimators.parameters import check_parameters, to_bytes, to_settings
 from gpucg.fitting.fit import Planned, fit, plan_fit
 from gpucg.fitting.report import shortfalls
 from gpucg.fitting.settings import Settings
+from gpucg.model.model import Model
 from gpucg.operators.inputs import require_finite, unwrap
+from gpucg.runtime.communicator import Communicator
 from gpucg.runtime.journal import Journal
 from gpucg.runtime.mpi import communicator_of
 from gpucg.runtime.runtime import Runtime
-from gpucg_kernels.arrays import Array, beside, namespace
+from gpucg.tables.encoding import Encoded
+from gpucg_kernels.arrays import Array, beside, to_host
+from gpucg_kernels.sparse import is_sparse, stored
 from gpucg_kernels.threads import serial_blas
 
 
@@ -42,33 +50,17 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
     journal: Journal | None = None
     """A job sets this to make the fit resumable."""
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model as one `.npz` file, for `gpucg.load`."""
-        check_is_fitted(self, "model_")
-        interface = Interface(
-            features=self.n_features_in_,
-            flat=self._flat,
-            feature_names=getattr(self, "feature_names_in_", None),
-            classes=getattr(self, "classes_", None),
-            table=getattr(self, "encoding_", None),
-        )
-        write(path, Fitted(self.model_, self._report, interface), storable_parameters(self), self.kernel_)
+    def save(self, path: str | os.PathLike[str], *, stages: bool = False) -> None:
+        """Write the fitted model as one `.npz` file, for `gpucg.load`. `staged_predict` on it needs the `stages`."""
+        check_is_fitted(self)
+        fit = self._fitted.fit
+        if not stages:
+            fit = replace(fit, groups=[replace(group, model=group.model.without_stages()) for group in fit.groups])
+        write(path, replace(self._fitted, fit=fit), storable_parameters(self), self.kernel)
 
     def adopt(self, fitted: Fitted) -> Self:
         """Take on a fitted state, in place of any earlier one."""
-        interface = fitted.interface
-        self.model_, self._report, self._flat = fitted.model, fitted.report, interface.flat
-        self.n_features_in_ = interface.features
-        optional = {
-            "feature_names_in_": interface.feature_names,
-            "classes_": interface.classes,
-            "encoding_": interface.table,
-        }
-        for name, value in optional.items():
-            if value is not None:
-                setattr(self, name, value)
-            elif hasattr(self, name):
-                delattr(self, name)
+        self._fitted = fitted
         return self
 
     def plan(
@@ -85,75 +77,112 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> Self:
         """Nothing is assigned until all has gone well, so a failed fit leaves the earlier model whole."""
         with self._posed(X, y, sample_weight, X_unlabeled, groups) as (data, settings, runtime, interface):
-            model, report = fit(data, settings, runtime)
-            for message in shortfalls(report, data.rows - len(data.y)) if runtime.comm.leads else ():
+            result = fit(data, settings, runtime)
+            for message in shortfalls([group.report for group in result.groups], data) if runtime.comm.leads else ():
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        return self.adopt(Fitted(model, report, interface))
+        return self.adopt(Fitted(result, interface))
 
     @contextmanager
     def _posed(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> Iterator[Posed]:
-        comm = communicator_of(self.comm)
-        with comm.working(), serial_blas(), beside(unwrap(X)):
-            check_parameters(self, X_unlabeled is not None)
+        comm, unlabelled = communicator_of(self.comm), X_unlabeled is not None
+        with comm.working(), serial_blas(), beside(stored(unwrap(X))):
+            check_parameters(self, unlabelled, is_sparse(X))
             if self.method != "ridge" and self.alpha not in ("auto", None):
                 warnings.warn("alpha has no effect unless method='ridge': the others stop early instead", stacklevel=5)
             max_memory = None if self.max_memory is None else to_bytes(self.max_memory)
             runtime = Runtime.start(self.backend, comm, self.journal, bool(self.verbose), self.max_time, max_memory)
             seed = runtime.decide("seed", int, self._draw_seed)
-            data, interface = self._data(X, y, sample_weight, X_unlabeled, groups)
+            data, interface = self._data(X, y, sample_weight, groups, seed)
+            if unlabelled and (X_unlabeled.shape[0] if hasattr(X_unlabeled, "shape") else len(X_unlabeled)):
+                data = replace(data, unlabelled=self._features(X_unlabeled, interface))
             check_values(data, seed, runtime)
-            yield Posed(
-                data, to_settings(self, seed, is_classifier(self), data.unlabelled is not None), runtime, interface
-            )
+            settings = to_settings(self, seed, is_classifier(self), data.unlabelled is not None, is_sparse(X))
+            kernel = replace(settings.kernel, lengthscale=interface.by_feature(self.lengthscale))
+            yield Posed(data, replace(settings, kernel=kernel), runtime, interface)
 
-    def _data(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> tuple[Data, Interface]:
+    def _data(self, X: Any, y: Any, sample_weight: Any, groups: Any, seed: int) -> tuple[Data, Interface]:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        schema, matrix = type(self)(), as_matrix(X, self)
-        _match_columns(schema, X, matrix, reset=True)
         targets, classes = self._targets(unwrap(y))
+        require_finite(targets, "y")
+        weight = self._with_class_weights(as_weights(sample_weight, len(targets)), y, classes)
+        groups = None if groups is None else to_host(unwrap(groups))
+        interface, features = learn_interface(X, targets, classes, weight, groups, seed, self)
         if self.kernel == "precomputed":
-            check_gram(matrix)
-        unlabelled = schema._features(X_unlabeled) if X_unlabeled is not None and len(X_unlabeled) else None
-        interface = Interface(matrix.shape[1], targets.ndim == 1, getattr(schema, "feature_names_in_", None), classes)
-        return as_data(matrix, targets, sample_weight, groups, unlabelled), interface
+            check_gram(features)
+        data = Data(features, targets.reshape(len(targets), -1), weight, groups)
+        check_lengths(data)
+        return data, interface
+
+    def _with_class_weights(self, weight: Array | None, y: Any, classes: Array | None) -> Array | None:
+        if self.class_weight is None:
+            return weight
+        if classes is None:
+            raise ValueError("class_weight applies only to a classifier")
+        codes = np.searchsorted(classes, to_host(unwrap(y)).ravel())
+        totals = np.bincount(codes, weight, len(classes))
+        if self.class_weight == "balanced":
+            factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+        else:
+            factors = compute_class_weight(self.class_weight, classes=classes, y=classes)
+        return as_weights(factors[codes] * (1 if weight is None else weight), len(codes))
 
     def _draw_seed(self) -> int:
         state = self.random_state
         return int(state if isinstance(state, (int, np.integer)) else check_random_state(state).randint(2**31)) % 2**32
 
-    def _features(self, X: Any) -> Array:
-        if hasattr(self, "encoding_") and hasattr(X, "columns"):
-            X = self.encoding_.transform(X)
-        matrix = as_matrix(X, self)
-        if matrix is not X or hasattr(self, "feature_names_in_") or matrix.shape[1] != self.n_features_in_:
-            _match_columns(self, X, matrix, reset=False)
-        return matrix
+    def _features(self, X: Any, interface: Interface) -> Array:
+        X = unwrap(X)
+        if interface.table is not None and interface.table.columns:
+            return interface.table.transform(X.toarray() if is_sparse(X) else X)
+        matrix = as_matrix(X.features if isinstance(X, Encoded) else X, self)
+        if interface.feature_names is not None and not isinstance(X, Encoded):  # a version 1 model knows the names, but has no table
+            validate_data(self, X, reset=False, skip_check_array=True)
+        if matrix.shape[1] != interface.features:
+            raise ValueError(
+                f"X has {matrix.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{interface.features} features as input"
+            )
+        return interface.filled(matrix)
 
     def _queries(self, X: Any) -> Array:
-        if not hasattr(self, "model_"):
-            check_is_fitted(self, "model_")
-        X = self._features(X)
-        with beside(X):
-            require_finite(X, "X")
+        """The features of new rows."""
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        with beside(stored(unwrap(X))):
+            X = self._features(X, self._fitted.interface)
+            check_finite(X, "X")
         return X
+
+    def _evaluate(self, X: Any, method: Callable[[Model, Array, str, Communicator], Array]) -> Array:
+        """What `method` gives for each group of targets, beside X. Its second axis, the targets', goes if y was 1-D."""
+        X, comm = self._queries(X), communicator_of(self.comm)
+        with beside(stored(X)):
+            return self._joined([method(group.model, X, self.backend, comm) for group in self._groups])
 
     def _values(self, X: Any) -> Array:
         """The fitted functions at X, beside it."""
-        X, comm = self._queries(X), communicator_of(self.comm)
-        with beside(X):
-            values = self.model_.function(X, self.backend, comm)
-            return self._shaped(values + namespace(X).asarray(self.model_.offset))
+        return self._evaluate(X, Model.values)
 
     def _staged_values(self, X: Any) -> Iterator[Array]:
         X, comm = self._queries(X), communicator_of(self.comm)
-        with beside(X):
-            for values in self.model_.function.staged(X, self.backend, comm):
-                yield self._shaped(values + namespace(X).asarray(self.model_.offset))
+        with beside(stored(X)):
+            latest = [None] * len(self._groups)
+            for stages in zip_longest(*(group.model.staged(X, self.backend, comm) for group in self._groups)):
+                for index, (group, stage) in enumerate(zip(self._groups, stages, strict=True)):
+                    if stage is not None:
+                        latest[index] = stage
+                    elif latest[index] is None:  # it stopped at step 0
+                        latest[index] = group.model.values(X, self.backend, comm)
+                yield self._joined(latest)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fitted")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = not tags.input_tags.pairwise
         return tags
 
     def __sklearn_clone__(self) -> Self:
@@ -166,9 +195,3 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
         state = dict(super().__getstate__(), comm=None)
         state.pop("journal", None)
         return state
-
-
-def _match_columns(estimator: KernelCG, X: Any, matrix: Array, reset: bool) -> None:
-    """Have scikit-learn record the columns' number and names, or check them, without seeing any values."""
-    named = X if hasattr(X, "columns") else np.broadcast_to(0, matrix.shape)
-    validate_data(estimator, named, reset=reset, skip_check_array=True)

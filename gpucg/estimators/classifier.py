@@ -58,6 +58,6 @@ class KernelCGClassifier(ClassifierMixin, KernelCG):  # type: ignore[misc]
         if labels.dtype == object and not isinstance(classes[0], str):
             check_classification_targets(np.array(classes.tolist()) if np.isreal(classes[0]) else [0])
         if len(classes) < 2:
-            raise ValueError(f"y has only one class, {classes[0]!r}, but a classifier needs at least 2")
+            raise ValueError(f"y has at most one class, {classes.tolist()}, but a classifier needs at least 2")
         indicators = np.where(codes[:, None] == np.arange(len(classes)), np.int8(1), np.int8(-1))
         return indicators[:, 1] if len(classes) == 2 else indicators, classes

@@ -15,7 +15,7 @@ from gpucg.fitting.settings import Settings, SolverRequest, StoppingRequest
 from gpucg.krylov.discrepancy import Discrepancy
 from gpucg.metric.learning import KernelRequest
 from gpucg.operators.inputs import checked_lengthscale
-from gpucg_kernels.formulas import PROFILES, Profile
+from gpucg_kernels.formulas import NAMED, Profile
 
 T = TypeVar("T")
 Check = Callable[[Any], bool]
@@ -59,12 +59,11 @@ NUMBER = _positive("a positive number", lambda v: float(v) if isinstance(v, Real
 ZERO = Values("0", lambda v: isinstance(v, Real) and v == 0)
 FLAG = Values("true or false", lambda v: isinstance(v, (int, np.integer, np.bool_)))
 KERNELS: tuple[str | Values, ...] = (
-    *PROFILES,
-    "linear",
+    *NAMED,
     "polynomial",
     "precomputed",
     "auto",
-    Values("a function (r2, m)", callable),
+    Values("a function (r2, m) or (X, Z)", lambda v: callable(v) or hasattr(v, "block")),
 )
 SCALES = _positive("a positive number or one per feature", lambda v: checked_lengthscale(v, np.size(v)))
 SIZE = _positive("a number of bytes or a size such as '4GB'", to_bytes)
@@ -101,6 +100,7 @@ class Parameters:
     degree: int = _setting("The polynomial kernel's degree", 3, _whole(1, 64))
     coef0: float = _setting("The polynomial kernel's constant", 1.0, ZERO, NUMBER)
     comm: Any = _setting("The ranks that share the fit", None, None, RANKS)
+    class_weight: Any = _setting("The classes' weights", None, None, "balanced", _instance("a weight for each", dict))
 
 
 FIELDS = {setting.name: setting for setting in fields(Parameters)}
@@ -119,11 +119,11 @@ def check_value(name: str, value: Any) -> Any:
     raise ValueError(f"{name}={reprlib.repr(value)} is not allowed. It must be {allowed(name)}.")
 
 
-def check_parameters(parameters: Parameters, unlabelled: bool = False) -> None:
+def check_parameters(parameters: Parameters, unlabelled: bool = False, sparse: bool = False) -> None:
     """Refuse bad values, and values that contradict one another."""
     for name in FIELDS:
         check_value(name, getattr(parameters, name))
-    solver, rule = _solver_request(parameters, unlabelled), parameters.stopping
+    solver, rule = _solver_request(parameters, unlabelled, sparse), parameters.stopping
     cause, ridge, stored = solver.needs_plain, parameters.method == "ridge", parameters.kernel == "precomputed"
     discrepancy = isinstance(rule, Discrepancy)
     open_constants = isinstance(rule, Discrepancy) and None in (rule.s, rule.D)
@@ -141,7 +141,7 @@ def check_parameters(parameters: Parameters, unlabelled: bool = False) -> None:
             raise ValueError(f"These settings conflict: {message}")
 
 
-def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bool) -> Settings:
+def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bool, sparse: bool) -> Settings:
     """The values that the fit works from."""
     p = parameters
     kernel = KernelRequest(p.kernel, p.lengthscale, bool(p.standardize), int(p.degree), float(p.coef0))
@@ -153,29 +153,30 @@ def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bo
         most_steps=p.max_iter,
     )
     plan = p.solver if isinstance(p.solver, Plan) else None
-    return Settings(kernel, _solver_request(p, unlabelled), stopping, seed, p.cv, classes, plan)
+    return Settings(kernel, _solver_request(p, unlabelled, sparse), stopping, seed, p.cv, classes, plan)
 
 
-def _solver_request(parameters: Parameters, unlabelled: bool) -> SolverRequest:
+def _solver_request(parameters: Parameters, unlabelled: bool, sparse: bool) -> SolverRequest:
     name = parameters.solver.solver.name if isinstance(parameters.solver, Plan) else parameters.solver
     centres = _unless_auto(parameters.n_centers, int)
     return SolverRequest(
         name="projected" if name == "auto" and centres else name,
         centres=centres,
         precision=parameters.dtype if isinstance(parameters.dtype, str) else np.dtype(parameters.dtype).name,
-        needs_plain=_needs_plain(parameters, unlabelled),
+        needs_plain=_needs_plain(parameters, unlabelled, sparse),
         fixed_steps=parameters.stopping != "auto",
         fixed_ridge=_alpha(parameters) is not None,
     )
 
 
-def _needs_plain(parameters: Parameters, unlabelled: bool) -> str | None:
+def _needs_plain(parameters: Parameters, unlabelled: bool, sparse: bool) -> str | None:
     causes = {
         "a Discrepancy": isinstance(parameters.stopping, Discrepancy),
         "method='pls'": parameters.method == "pls",
         "the ridge path": parameters.method == "ridge" and _alpha(parameters) is None,
         f"kernel={parameters.kernel!r}": parameters.kernel in ("precomputed", "linear"),
         "X_unlabeled": unlabelled,
+        "sparse X": sparse,
     }
     return next((cause for cause, applies in causes.items() if applies), None)
 

@@ -33,8 +33,8 @@ class KernelCGRegressor(RegressorMixin, KernelCG):  # type: ignore[misc]
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
         """Lower and upper bounds that hold a new target with probability `coverage`, from the held-out residuals."""
-        check_is_fitted(self, "model_")
-        width = self._shaped(self.model_.half_width(coverage))
+        check_is_fitted(self)
+        width = self._joined([group.model.half_width(coverage)[None] for group in self._groups])
         values = self._values(X)
         width = namespace(values).asarray(width)
         return like(values - width, X), like(values + width, X)

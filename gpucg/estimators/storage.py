@@ -46,7 +46,7 @@ def _obstacle(header: dict[str, Any], kernel: Profile | None) -> str | None:
         return None
     if kernel is None:
         return "uses a kernel function, which a model file cannot hold. Load it with gpucg.load(path, kernel=function)."
-    same = np.allclose(kernel_values(kernel), header["kernel_values"], rtol=1e-9, atol=1e-15)
+    same = np.allclose(kernel_values(kernel, header.get("width", 1)), header["kernel_values"], rtol=1e-9, atol=1e-15)
     return None if same else "was fitted with a different kernel function"
 
 
@@ -68,13 +68,14 @@ def _estimator(header: dict[str, Any], arrays: dict[str, Array], kernel: Profile
 
 def _check_agreement(fitted: Fitted, classifier: bool) -> None:
     """Each part has been checked alone."""
-    interface, targets = fitted.interface, len(fitted.model.offset)
-    trial = fitted.model.function(np.zeros((1, interface.features)), "numpy", Communicator())
+    interface, groups = fitted.interface, fitted.fit.groups
+    targets, row = sorted(target for group in groups for target in group.targets), np.zeros((1, interface.width))
     agreements = [
-        trial.shape == (1, targets) == (1, len(fitted.report.stops)),
-        targets == 1 or not interface.flat,
-        len(interface.classes) == max(targets, 2) if classifier else interface.classes is None,
-        interface.table is None or interface.table.spans[-1].stop == interface.features,
+        targets == list(range(max(len(targets), 1))),
+        len(targets) == 1 or not interface.flat,
+        len(interface.classes) == max(len(targets), 2) if classifier else interface.classes is None,
+        *(len(group.targets) == len(group.report.stops) == len(group.model.offset) for group in groups),
+        *(group.model.function(row, "numpy", Communicator()).shape == (1, len(group.targets)) for group in groups),
     ]
     if not all(agreements):
         raise ValueError("its header does not match its arrays")

@@ -31,7 +31,8 @@ def content(header: Node, arrays: dict[str, Array]) -> Node:
     interface = {name: header[name] for name in ("features", "flat", "feature_names", "table")}
     interface["classes"] = arrays.get("classes", header.get("object_classes"))
     model = {"function": function, "offset": arrays["offset"], "residuals": arrays["residuals"]}
-    return {"model": model, "report": report, "interface": interface}
+    group = {"targets": list(range(len(arrays["offset"]))), "model": model, "report": report}
+    return {"fit": {"groups": [group]}, "interface": interface}
 
 
 def _kernel(header: Node, arrays: dict[str, Array]) -> Node:

@@ -29,6 +29,8 @@ class Plan:
     """Where `max_time` ended the iteration."""
     expected_seconds: float = 0.0
     reason: str = ""
+    others: tuple["Plan", ...] = ()
+    """If the targets were fitted in several groups, the plans of those after the first."""
 
     def shape(self, whole: Shape) -> Shape:
         """What the solver sees of a problem of that shape."""

@@ -21,6 +21,8 @@ class Report:
     backend: str
     passes: int
     stops: list[Stop]
+    rows: int = 0
+    """How many of the training rows were fitted, or 0 if that is not known."""
     alphas: list[float] | None = None
     used_unlabelled: list[bool] | None = None
     discrepancies: list[Discrepancy] | None = None
@@ -35,6 +37,7 @@ def make_report(best: Attempt, rules: Rules, data: Data) -> Report:
         backend=solution.route.backend,
         passes=solution.passes,
         stops=solution.stops,
+        rows=best.runs.labelled,
         alphas=alphas if request.method == "ridge" else None,
         used_unlabelled=best.used_unlabelled,
         discrepancies=rules.constants or None,
@@ -42,10 +45,11 @@ def make_report(best: Attempt, rules: Rules, data: Data) -> Report:
     )
 
 
-def shortfalls(report: Report, unlabelled: int) -> list[str]:
+def shortfalls(reports: list[Report], data: Data) -> list[str]:
     """What the user should be warned of."""
-    found = [_shortfall(stop, is_ridge=report.alphas is not None) for stop in report.stops]
-    if (needed := max(report.unlabelled_needed or [0])) > unlabelled:
+    found = [_shortfall(stop, is_ridge=report.alphas is not None) for report in reports for stop in report.stops]
+    unlabelled = data.rows - len(data.y)
+    if (needed := max(count for report in reports for count in report.unlabelled_needed or [0])) > unlabelled:
         found.append(f"The rate of Theorem 2.3 needs {needed:,} unlabelled rows, but X_unlabeled has {unlabelled:,}.")
     return list(dict.fromkeys(filter(None, found)))
 

@@ -46,3 +46,8 @@ class Settings:
     """Whether the targets are indicators of classes."""
     plan: Plan | None = None
     """One to follow, in place of the policy's."""
+
+    @property
+    def merges_rows(self) -> bool:
+        """A theorem's n, and a stored matrix's columns, are those of the rows as they were given."""
+        return not isinstance(self.stopping.rule, Discrepancy) and self.kernel.family != "precomputed"

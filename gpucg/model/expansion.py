@@ -1,7 +1,7 @@
 """A function f(x) = Σ_j coefficient_j · k(x, point_j), and its evaluation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -28,19 +28,24 @@ class Expansion:
     coefficients: Annotated[Array, Axes("tm")]
     dtype: Literal["float32", "float64"]
     """Of the products that it was fitted with."""
-    stages: Annotated[Array, Axes("stm")]
-    """The coefficients after each step."""
+    stages: Annotated[Array, Axes("stm")] = None
+    """The coefficients after each step, if they were kept."""
 
     def __call__(self, X: Array, backend: str, comm: Communicator) -> Array:
         """(rows, targets), beside X."""
         return self._sums(X, self.coefficients, backend, comm)
 
     def staged(self, X: Array, backend: str, comm: Communicator) -> Iterator[Array]:
+        if self.stages is None:
+            raise ValueError("This model does not hold its steps. A file keeps them with save(path, stages=True).")
         step = max(1, STAGES_AT_ONCE // len(self.coefficients))
         for start in range(0, len(self.stages), step):
             group = self.stages[start : start + step].astype(float, copy=False)
             sums = self._sums(X, group.reshape(-1, len(self.points)), backend, comm)
             yield from sums.reshape(len(X), len(group), -1).swapaxes(0, 1)
+
+    def without_stages(self) -> "Expansion":
+        return replace(self, stages=None)
 
     def _sums(self, X: Array, coefficients: Array, backend: str, comm: Communicator) -> Array:
         kernel, home = self.kernel, namespace(X)
