@@ -12,8 +12,7 @@ from scipy.ndimage import minimum_filter1d
 from scipy.special import chdtr, pdtrc
 
 from gpucg.data.matching import chunks, hashes, multipliers, read, scrambled
-from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, is_sparse
 
 SIGNIFICANCE = 1e-4
 MARGIN = 3
@@ -126,7 +125,7 @@ def _sites_repeat(X: Array, cells: Cells, random: np.random.Generator) -> bool:
 
 def _columns(X: Array, rows: Array, random: np.random.Generator) -> Array:
     """The transpose of these rows. Each run of columns of a wide sparse matrix becomes one random combination."""
-    if not sparse.is_sparse(X):
+    if not is_sparse(X):
         return read(X, rows).T
     features = np.arange(X.shape[1])
     runs = features * min(len(features), MOST_SPARSE_COLUMNS) // len(features)

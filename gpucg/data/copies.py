@@ -7,8 +7,7 @@ import numpy as np
 from gpucg.data.chance import has_exact_copies
 from gpucg.data.matching import chunks, first_equal, hashes, read
 from gpucg.data.near_copies import find_likeness, near_groups
-from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, is_sparse
 
 SAMPLE_FACTOR = 30
 """A sample of 30√n rows holds both rows of about 900p pairs, whatever n is, when a share p of the rows are copies."""
@@ -35,7 +34,7 @@ def find_copies(X: Array, y: Array, seed: int) -> Copies | None:
     sites = sample[np.sort(np.unique(site_keys, return_index=True)[1])]
 
     exact = 1 < len(sites) < len(sample) and has_exact_copies(X, y, sample, site_keys, random)
-    likeness = None if sparse.is_sparse(X) else find_likeness(X, y, sites, random)
+    likeness = None if is_sparse(X) else find_likeness(X, y, sites, random)
     if not exact and likeness is None:
         return None
     original = first_equal([X, y], random)

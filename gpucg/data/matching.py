@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy.sparse
 
-from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, beside
+from gpucg_kernels.arrays import Array, beside, is_sparse, move
 
 CHUNK_ENTRIES = 2**16
 
@@ -20,8 +19,8 @@ def read(table: Array, rows: Array | slice) -> Array:
     """Some rows of a dense or sparse table, on the host."""
     if isinstance(table, np.ndarray) and table.flags.c_contiguous and not isinstance(rows, slice):
         return np.asarray(table).take(rows, axis=0)  # several times faster than indexing
-    with beside(sparse.stored(table)):
-        return sparse.moved(table[rows], np)
+    with beside(table):
+        return move(table[rows], np)
 
 
 def scrambled(values: Array) -> Array:
@@ -38,7 +37,7 @@ def multipliers(count: int, random: np.random.Generator) -> Array:
 
 
 def hashed(block: Array, factors: Array) -> Array:
-    if not sparse.is_sparse(block):
+    if not is_sparse(block):
         return scrambled(block) @ factors
     return scipy.sparse.csr_array((scrambled(block.data), block.indices, block.indptr), block.shape) @ factors
 

@@ -7,8 +7,7 @@ from types import ModuleType
 import numpy as np
 
 from gpucg.runtime.communicator import Communicator
-from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, namespace, to_host
+from gpucg_kernels.arrays import Array, move, namespace, to_host
 
 SUMMED_AT_ONCE = 2**20
 
@@ -65,7 +64,7 @@ class Data:
         return Data(take(self.X, rows), take(self.y, rows), weight, groups)
 
     def sample(self, rows: Array, xp: ModuleType) -> Sample:
-        x, y = (sparse.moved(take(array, rows), xp).astype(float) for array in (self.X, self.y))
+        x, y = (move(take(array, rows), xp).astype(float) for array in (self.X, self.y))
         return Sample(x, y, xp.asarray(np.ones(len(rows)) if self.weight is None else self.weight[rows]))
 
     def mean_target(self, comm: Communicator) -> Array:
@@ -79,4 +78,4 @@ class Data:
 
 def take(array: Array, rows: Array) -> Array:
     """`rows` are on the host, wherever `array` is."""
-    return array[namespace(sparse.stored(array)).asarray(rows)]
+    return array[namespace(array).asarray(rows)]

@@ -32,8 +32,7 @@ from gpucg.runtime.journal import Journal
 from gpucg.runtime.mpi import communicator_of
 from gpucg.runtime.runtime import Runtime
 from gpucg.tables.encoding import Encoded
-from gpucg_kernels.arrays import Array, beside, to_host
-from gpucg_kernels.sparse import is_sparse, stored
+from gpucg_kernels.arrays import Array, beside, is_sparse, to_host
 from gpucg_kernels.threads import serial_blas
 
 
@@ -85,8 +84,8 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
     @contextmanager
     def _posed(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> Iterator[Posed]:
         comm, unlabelled = communicator_of(self.comm), X_unlabeled is not None
-        with comm.working(), serial_blas(), beside(stored(unwrap(X))):
-            check_parameters(self, unlabelled, is_sparse(X))
+        with comm.working(), serial_blas(), beside(unwrap(X)):
+            check_parameters(self, unlabelled)
             if self.method != "ridge" and self.alpha not in ("auto", None):
                 warnings.warn("alpha has no effect unless method='ridge': the others stop early instead", stacklevel=5)
             max_memory = None if self.max_memory is None else to_bytes(self.max_memory)
@@ -96,7 +95,7 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
             if unlabelled and (X_unlabeled.shape[0] if hasattr(X_unlabeled, "shape") else len(X_unlabeled)):
                 data = replace(data, unlabelled=self._features(X_unlabeled, interface))
             check_values(data, seed, runtime)
-            settings = to_settings(self, seed, is_classifier(self), data.unlabelled is not None, is_sparse(X))
+            settings = to_settings(self, seed, is_classifier(self), data.unlabelled is not None)
             kernel = replace(settings.kernel, lengthscale=interface.by_feature(self.lengthscale))
             yield Posed(data, replace(settings, kernel=kernel), runtime, interface)
 
@@ -136,7 +135,9 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
         if interface.table is not None and interface.table.columns:
             return interface.table.transform(X.toarray() if is_sparse(X) else X)
         matrix = as_matrix(X.features if isinstance(X, Encoded) else X, self)
-        if interface.feature_names is not None and not isinstance(X, Encoded):  # a version 1 model knows the names, but has no table
+        if interface.feature_names is not None and not isinstance(
+            X, Encoded
+        ):  # a version 1 model knows the names, but has no table
             validate_data(self, X, reset=False, skip_check_array=True)
         if matrix.shape[1] != interface.features:
             raise ValueError(
@@ -149,7 +150,7 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
         """The features of new rows."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        with beside(stored(unwrap(X))):
+        with beside(unwrap(X)):
             X = self._features(X, self._fitted.interface)
             check_finite(X, "X")
         return X
@@ -157,7 +158,7 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
     def _evaluate(self, X: Any, method: Callable[[Model, Array, str, Communicator], Array]) -> Array:
         """What `method` gives for each group of targets, beside X. Its second axis, the targets', goes if y was 1-D."""
         X, comm = self._queries(X), communicator_of(self.comm)
-        with beside(stored(X)):
+        with beside(X):
             return self._joined([method(group.model, X, self.backend, comm) for group in self._groups])
 
     def _values(self, X: Any) -> Array:
@@ -166,7 +167,7 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
 
     def _staged_values(self, X: Any) -> Iterator[Array]:
         X, comm = self._queries(X), communicator_of(self.comm)
-        with beside(stored(X)):
+        with beside(X):
             latest = [None] * len(self._groups)
             for stages in zip_longest(*(group.model.staged(X, self.backend, comm) for group in self._groups)):
                 for index, (group, stage) in enumerate(zip(self._groups, stages, strict=True)):

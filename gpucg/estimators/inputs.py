@@ -9,8 +9,7 @@ from gpucg.data.outliers import warn_of_outliers
 from gpucg.data.rows import Data, take
 from gpucg.operators.inputs import numbers, require_finite, unwrap
 from gpucg.runtime.runtime import Runtime
-from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, namespace, on_device, to_host
+from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, to_host
 
 USUAL_VALUES = 2**17
 """Outliers are judged against this many of the targets."""
@@ -19,7 +18,7 @@ USUAL_VALUES = 2**17
 def as_matrix(X: Any, estimator: Any) -> Array:
     """X as a 2-D array of real numbers, not copied if it already is one."""
     X = unwrap(X)
-    if sparse.is_sparse(X):
+    if is_sparse(X):
         return _canonical(X)
     if on_device(X):
         return numbers(X, "X", (2,))
@@ -53,7 +52,7 @@ def check_lengths(data: Data) -> None:
 
 
 def check_finite(X: Array, name: str, first_row: int = 0) -> None:
-    if not sparse.is_sparse(X):
+    if not is_sparse(X):
         require_finite(X, name, first_row)
     elif not namespace(X.data).isfinite(X.data).all():
         entry = int(namespace(X.data).isfinite(X.data).argmin())
@@ -74,7 +73,7 @@ def check_values(data: Data, seed: int, runtime: Runtime) -> None:
 
 
 def check_gram(K: Array) -> None:
-    if sparse.is_sparse(K):
+    if is_sparse(K):
         raise TypeError("With kernel='precomputed', X must be dense, not sparse")
     if K.shape[0] != K.shape[1]:
         raise ValueError(f"With kernel='precomputed', X must be a square matrix, but it has shape {K.shape}")

@@ -12,8 +12,7 @@ from gpucg.operators.inputs import unwrap
 from gpucg.tables.columns import Column
 from gpucg.tables.encoding import Encoding, has_gaps
 from gpucg.tables.frames import is_table
-from gpucg_kernels.arrays import Array, to_host
-from gpucg_kernels.sparse import is_sparse
+from gpucg_kernels.arrays import Array, is_sparse, to_host
 
 MEDIAN_ROWS = 1024
 

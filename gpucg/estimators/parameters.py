@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import ByteSize, TypeAdapter
+from sklearn.model_selection import TimeSeriesSplit
 
 from gpucg.backends.devices import BACKENDS
 from gpucg.fitting.plan import Plan
@@ -119,11 +120,11 @@ def check_value(name: str, value: Any) -> Any:
     raise ValueError(f"{name}={reprlib.repr(value)} is not allowed. It must be {allowed(name)}.")
 
 
-def check_parameters(parameters: Parameters, unlabelled: bool = False, sparse: bool = False) -> None:
+def check_parameters(parameters: Parameters, unlabelled: bool = False) -> None:
     """Refuse bad values, and values that contradict one another."""
     for name in FIELDS:
         check_value(name, getattr(parameters, name))
-    solver, rule = _solver_request(parameters, unlabelled, sparse), parameters.stopping
+    solver, rule = _solver_request(parameters, unlabelled), parameters.stopping
     cause, ridge, stored = solver.needs_plain, parameters.method == "ridge", parameters.kernel == "precomputed"
     discrepancy = isinstance(rule, Discrepancy)
     open_constants = isinstance(rule, Discrepancy) and None in (rule.s, rule.D)
@@ -141,10 +142,11 @@ def check_parameters(parameters: Parameters, unlabelled: bool = False, sparse: b
             raise ValueError(f"These settings conflict: {message}")
 
 
-def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bool, sparse: bool) -> Settings:
+def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bool) -> Settings:
     """The values that the fit works from."""
     p = parameters
-    kernel = KernelRequest(p.kernel, p.lengthscale, bool(p.standardize), int(p.degree), float(p.coef0))
+    solver, forward = _solver_request(p, unlabelled), isinstance(p.cv, TimeSeriesSplit)
+    kernel = KernelRequest(p.kernel, p.lengthscale, bool(p.standardize), int(p.degree), float(p.coef0), forward)
     stopping = StoppingRequest(
         method=p.method,
         rule=p.stopping if isinstance(p.stopping, Discrepancy) else _unless_auto(p.stopping, int),
@@ -153,30 +155,29 @@ def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bo
         most_steps=p.max_iter,
     )
     plan = p.solver if isinstance(p.solver, Plan) else None
-    return Settings(kernel, _solver_request(p, unlabelled, sparse), stopping, seed, p.cv, classes, plan)
+    return Settings(kernel, solver, stopping, seed, p.cv, classes, plan)
 
 
-def _solver_request(parameters: Parameters, unlabelled: bool, sparse: bool) -> SolverRequest:
+def _solver_request(parameters: Parameters, unlabelled: bool) -> SolverRequest:
     name = parameters.solver.solver.name if isinstance(parameters.solver, Plan) else parameters.solver
     centres = _unless_auto(parameters.n_centers, int)
     return SolverRequest(
         name="projected" if name == "auto" and centres else name,
         centres=centres,
         precision=parameters.dtype if isinstance(parameters.dtype, str) else np.dtype(parameters.dtype).name,
-        needs_plain=_needs_plain(parameters, unlabelled, sparse),
+        needs_plain=_needs_plain(parameters, unlabelled),
         fixed_steps=parameters.stopping != "auto",
         fixed_ridge=_alpha(parameters) is not None,
     )
 
 
-def _needs_plain(parameters: Parameters, unlabelled: bool, sparse: bool) -> str | None:
+def _needs_plain(parameters: Parameters, unlabelled: bool) -> str | None:
     causes = {
         "a Discrepancy": isinstance(parameters.stopping, Discrepancy),
         "method='pls'": parameters.method == "pls",
         "the ridge path": parameters.method == "ridge" and _alpha(parameters) is None,
         f"kernel={parameters.kernel!r}": parameters.kernel in ("precomputed", "linear"),
         "X_unlabeled": unlabelled,
-        "sparse X": sparse,
     }
     return next((cause for cause, applies in causes.items() if applies), None)
 

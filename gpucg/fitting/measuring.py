@@ -11,7 +11,7 @@ from gpucg.fitting.settings import Settings
 from gpucg.metric.ridge import estimate_ridge, given_ridge
 from gpucg.runtime.runtime import Runtime
 from gpucg.solvers.problem import Problem
-from gpucg_kernels.arrays import to_host
+from gpucg_kernels.arrays import is_sparse, to_host
 
 HOST_SPEED, DEVICE_SPEED = 2.5e11, 2.5e13
 """Multiply-adds a second on two AVX-512 cores and on an H100. They stand in for the machine's own speed unless time
@@ -24,6 +24,10 @@ def make_policy(problem: Problem, settings: Settings, learned_ridge: float | Non
     request, rows = settings.solver, problem.runs.rows
     if request.precision == "auto" and rows <= FLOAT64_ROWS and runtime.backend != "triton":
         request = replace(request, precision="float64")
+    if is_sparse(problem.spectrum.sample.x):
+        if request.name not in ("auto", "plain"):
+            raise ValueError(f"A matrix this sparse needs solver='plain', not {request.name!r}")
+        request = replace(request, needs_plain=request.needs_plain or "sparse points")
     if (alpha := settings.stopping.alpha) is not None:
         ridge = partial(given_ridge, alpha, problem.data.mean_weight, rows)
     else:

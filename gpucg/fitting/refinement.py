@@ -15,7 +15,7 @@ from gpucg.runtime.runtime import Runtime
 from gpucg.solvers.problem import Problem
 from gpucg.solvers.projected import Projected
 from gpucg.solvers.solution import Solution
-from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.arrays import Array, move, to_host
 
 WORTH_MORE_CENTRES = 0.99
 """Doubling goes on while it takes the held-out mean squared error below this fraction."""
@@ -52,7 +52,9 @@ class Refinement:
     def _with_more_centres(self, best: Attempt) -> Attempt:
         latest = best
         # With fewer centres than were asked for, the kernel has no more to give.
-        while isinstance(solver := latest.plan.solver, Projected) and len(latest.solution.support) == solver.centres:
+        while (
+            isinstance(solver := latest.plan.solver, Projected) and latest.solution.support.shape[0] == solver.centres
+        ):
             plan = self._next_plan("centres", lambda policy: policy.larger(latest.plan, solver.centres))  # noqa: B023
             if plan is None:
                 break
@@ -84,9 +86,9 @@ class Refinement:
             return np.inf
         kernel, xp = self.problem.kernel, self.runtime.xp
         rows = self.problem.spectrum.sample.x[:PROBED_ROWS]
-        support, coefficients = xp.asarray(solution.support), xp.asarray(solution.coefficients)
+        support, coefficients = move(solution.support, xp), xp.asarray(solution.coefficients)
         rounded = kernel.operator(rows, support, self.runtime.backend, "auto")(coefficients)
-        pieces = [slice(start, start + PROBED_AT_ONCE) for start in range(0, len(support), PROBED_AT_ONCE)]
+        pieces = [slice(start, start + PROBED_AT_ONCE) for start in range(0, support.shape[0], PROBED_AT_ONCE)]
         exact: Array = sum(coefficients[:, piece] @ kernel.exact_block(rows, support[piece]).T for piece in pieces)
         rounding, signal = (to_host((values**2).mean(axis=1)) for values in (rounded - exact, exact))
         validated = self.rules.request.rule is None and self.problem.runs.folds

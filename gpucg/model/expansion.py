@@ -11,6 +11,7 @@ from gpucg.operators.kinds import AnyKernel
 from gpucg.runtime.communicator import Communicator
 from gpucg.runtime.records import Axes
 from gpucg_kernels.arrays import Array, move, namespace, on_device
+from gpucg_kernels.sparse import width
 
 FEW_ROWS = 4
 """Checking an engine's accuracy costs more than computing this many rows exactly."""
@@ -41,22 +42,22 @@ class Expansion:
         step = max(1, STAGES_AT_ONCE // len(self.coefficients))
         for start in range(0, len(self.stages), step):
             group = self.stages[start : start + step].astype(float, copy=False)
-            sums = self._sums(X, group.reshape(-1, len(self.points)), backend, comm)
-            yield from sums.reshape(len(X), len(group), -1).swapaxes(0, 1)
+            sums = self._sums(X, group.reshape(-1, self.points.shape[0]), backend, comm)
+            yield from sums.reshape(X.shape[0], len(group), -1).swapaxes(0, 1)
 
     def without_stages(self) -> "Expansion":
         return replace(self, stages=None)
 
     def _sums(self, X: Array, coefficients: Array, backend: str, comm: Communicator) -> Array:
         kernel, home = self.kernel, namespace(X)
-        if len(X) <= FEW_ROWS and len(X) * self.points.size < 2**23 and not on_device(X):
+        if X.shape[0] <= FEW_ROWS and X.shape[0] * self.points.size < 2**23 and not on_device(X):
             return kernel.exact_block(kernel.points(X), self.points) @ coefficients.T
         backend = "auto" if backend != "auto" and obstacle(backend) else backend
-        xp, comm = array_module(backend), comm if len(X) * len(self.points) > SHARED_ENTRIES else Communicator()
-        points, coefficients = xp.asarray(self.points), xp.asarray(coefficients)
-        out, precision = home.zeros((len(X), len(coefficients))), "auto" if self.dtype == "float32" else "float64"
-        rows = range(len(X))[comm.shard.of(len(X))]
-        step = max((2**21 if xp is np else 2**25) // (X.shape[1] + len(coefficients)), min(len(points), 2**14))
+        xp, comm = array_module(backend), comm if X.shape[0] * self.points.shape[0] > SHARED_ENTRIES else Communicator()
+        points, coefficients = move(self.points, xp), xp.asarray(coefficients)
+        out, precision = home.zeros((X.shape[0], len(coefficients))), "auto" if self.dtype == "float32" else "float64"
+        rows = range(X.shape[0])[comm.shard.of(X.shape[0])]
+        step = max((2**21 if xp is np else 2**25) // (width(X) + len(coefficients)), min(points.shape[0], 2**14))
         with comm.working():
             for start in rows[::step]:
                 part = slice(start, min(start + step, rows.stop))

@@ -7,11 +7,12 @@ from typing import Any, get_type_hints
 
 import numpy as np
 from pydantic import TypeAdapter
+from scipy.sparse import csr_array
 
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, is_sparse
 
-REFERENCE = "$array"
-"""In the JSON, {"$array": name} stands for an array."""
+REFERENCE, SPARSE = "$array", "$csr"
+"""In the JSON, {"$array": name} stands for an array, and {"$csr": [data, indices, indptr, shape]} for a matrix."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ def pack(value: Any, kind: Any, header: dict[str, Any] | None = None) -> dict[st
         if isinstance(node, np.ndarray):
             arrays[path] = node
             return {REFERENCE: path}
+        if is_sparse(node):
+            return {SPARSE: detach([node.data, node.indices, node.indptr, node.shape], path)}
         if isinstance(node, dict):
             return {key: detach(child, f"{path}.{key}") for key, child in node.items()}
         if isinstance(node, (list, tuple)):
@@ -48,6 +51,11 @@ def unpack(arrays: dict[str, Array], kind: Any, context: dict[str, Any] | None =
     """The inverse of `pack`. Raises ValueError or KeyError unless the arrays describe a value of that `kind`."""
 
     def attach(node: dict[str, Any]) -> Any:
+        if list(node) == [SPARSE]:
+            *parts, shape = node[SPARSE]
+            matrix = csr_array(tuple(parts), shape=tuple(shape))
+            matrix.check_format()
+            return matrix
         return arrays[node[REFERENCE]] if list(node) == [REFERENCE] else node
 
     return build(json.loads(arrays["header"].tobytes(), object_hook=attach)["content"], kind, context)
@@ -89,8 +97,9 @@ def _check_arrays(value: Any) -> None:
 
 
 def _check_array(name: str, array: Any, letters: str, sizes: dict[str, int]) -> None:
-    numeric = isinstance(array, np.ndarray) and array.dtype.kind in "fiu" and array.ndim == len(letters)
+    values = array.data if is_sparse(array) else array
+    numeric = isinstance(values, np.ndarray) and array.dtype.kind in "fiu" and array.ndim == len(letters)
     if not numeric or any(sizes.setdefault(letter, size) != size for letter, size in zip(letters, array.shape)):  # noqa: B905
         raise ValueError(f"its array {name!r} has an unexpected shape or type")
-    if not np.isfinite(array).all():
+    if not np.isfinite(values).all():
         raise ValueError(f"its array {name!r} is not finite")

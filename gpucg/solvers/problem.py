@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import scipy.sparse
 
 from gpucg.data.rows import Data
 from gpucg.data.runs import Runs, Targets
@@ -14,7 +15,7 @@ from gpucg.operators.protocols import Kernel
 from gpucg.runtime.runtime import Runtime
 from gpucg.solvers.solution import Solution
 from gpucg.solvers.spectrum import Spectrum
-from gpucg_kernels.arrays import Array, move
+from gpucg_kernels.arrays import Array, is_sparse, move, to_host
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class Problem:
         """All rows, labelled and not, as the kernel sees them."""
         xp, data = self.runs.xp, self.data
         parts = [self.kernel.points(move(X, xp)) for X in (data.X, data.unlabelled) if X is not None]
-        return parts[0] if len(parts) == 1 else xp.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return (
+            move(scipy.sparse.vstack(list(map(to_host, parts))), xp) if is_sparse(parts[0]) else xp.concatenate(parts)
+        )
 
     def shape(self, runtime: Runtime, precision: str = "auto") -> "Shape":
         runs, targets = self.runs, self.data.y.shape[1]

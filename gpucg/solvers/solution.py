@@ -56,7 +56,7 @@ class Solution:
 
     def padded(self, support: Array) -> "Solution":
         """The same functions on a longer list of points that begins with this one's."""
-        more = len(support) - len(self.support)
+        more = support.shape[0] - self.support.shape[0]
         coefficients, stages = (
             np.pad(self.coefficients, ((0, 0), (0, more))),
             np.pad(self.stages, ((0, 0),) * 2 + ((0, more),)),
