@@ -12,6 +12,7 @@ from scipy.ndimage import minimum_filter1d
 from scipy.special import chdtr, pdtrc
 
 from gpucg.data.matching import chunks, hashes, multipliers, read, scrambled
+from gpucg_kernels import sparse
 from gpucg_kernels.arrays import Array, is_sparse
 
 SIGNIFICANCE = 1e-4

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy.sparse
 
+from gpucg_kernels import sparse
 from gpucg_kernels.arrays import Array, beside, is_sparse, move
 
 CHUNK_ENTRIES = 2**16

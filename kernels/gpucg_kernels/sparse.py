@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucg_kernels.arrays import Array, csr_type, move, namespace, squared_norms, with_values
-from gpucg_kernels.arrays import is_sparse as is_sparse
+from gpucg_kernels.arrays import Array, csr_type, is_sparse, namespace, squared_norms, with_values
 from gpucg_kernels.compiling import loops_for
 
 FREQUENT = 1 / 8
@@ -30,17 +29,9 @@ class Parts(NamedTuple):
     columns: Array
 
 
-def stored(points: Array) -> Array:
-    """The numbers that the points hold, as an array that `namespace` and `on_device` understand."""
-    return points.data if is_sparse(points) else points
-
-
 def width(points: Array) -> int:
     """How many numbers a point holds, on average."""
     return int(points.nnz // points.shape[0] + 1 if is_sparse(points) else points.shape[1])
-
-
-moved = move
 
 
 def cast(points: Array, dtype: Any) -> Array:
