@@ -98,6 +98,14 @@ def test_arrays_pass_through_unless_they_have_gaps(random, cupy):
             np.testing.assert_allclose(found.get() if isinstance(array, cupy.ndarray) else found, expected, rtol=1e-6)
 
 
+def test_a_lost_column_of_an_array_is_refused(random):
+    X = random.standard_normal((40, 2))
+    model = KernelCGRegressor().fit(X, X[:, 0])
+    assert np.isfinite(model.predict(X[:3] * [1, np.nan])).all()
+    with pytest.raises(DataError, match="column '1' is empty in all 40 rows"):
+        model.predict(X * [1, np.nan])
+
+
 def test_effects_are_those_of_a_mixed_model(random):
     codes = random.integers(0, [5, 200], (2000, 2)).T
     y = 3 * random.standard_normal(5)[codes[0]] + random.standard_normal(200)[codes[1]] + random.standard_normal(2000)
@@ -164,7 +172,9 @@ def test_hundreds_of_classes_cost_a_few_features_and_stay_apart(random):
     assert np.mean(((features[:, None, :6] - known[:, :6]) ** 2).sum(axis=2).argmin(axis=1) == shop) > 0.99
 
 
-def test_prediction_needs_no_reader():
-    code = "import sys, gpucg.tables.encoding; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"pandas", "polars", "python_calamine", "pyarrow.csv", "yaml", "scipy", "matplotlib"} & set(loaded)
+def test_prediction_needs_no_reader_job_or_plot(frame, tmp_path):
+    KernelCGRegressor().fit(frame[["size", "shop"]], frame.price).save(tmp_path / "model.npz")
+    code = "import sys, gpucg; gpucg.load(sys.argv[1]).predict({'size': 1, 'shop': 's1'}); print(*sys.modules)"
+    command = [sys.executable, "-c", code, tmp_path / "model.npz"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert not {"gpucg.jobs", "yaml", "filelock", "matplotlib", "python_calamine", "pyarrow.csv"} & set(loaded)

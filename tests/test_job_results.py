@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import TimeSeriesSplit
 
+import gpucg
 from gpucg.cli import main
 from gpucg.jobs import scoring
 from gpucg.jobs.dataset import load_dataset
@@ -97,6 +98,28 @@ def test_a_classification_job_reports_each_class(tmp_path, capsys):
     assert found["test_by_class"]["grün"]["recall"] == (rows.prediction[rows.actual == "grün"] == "grün").mean()
     assert found["test_by_class"]["grün"]["precision"] == (rows.actual[rows.prediction == "grün"] == "grün").mean()
     assert "Precision" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_job_and_a_script_give_one_model(tmp_path, random):
+    frame = sample_frame(400).assign(shop=[f"s{i}" for i in random.integers(0, 30, 400)], sold=random.random(400) < 0.5)
+    frame[:300].to_csv(tmp_path / "train.csv", index=False, sep=";", decimal=",")
+    frame[300:].to_csv(tmp_path / "test.csv", index=False)
+    settings = {"random_state": 5, "class_weight": {"red": 3}}
+    job = write_job(tmp_path, {"target": "colour", "test": "test.csv"}, task="classification", model=settings)
+    assert main(["run", job]) == 0
+    X, y = frame.drop(columns="colour"), frame.colour
+    model = gpucg.KernelCGClassifier(**settings).fit(X[:300], y[:300])
+    assert np.array_equal(gpucg.load(tmp_path / "out/model.npz").decision_function(X), model.decision_function(X))
+    assert pd.read_csv(tmp_path / "out/predictions.csv").prediction.tolist() == model.predict(X[300:]).tolist()
+
+
+def test_predict_fills_gaps_for_a_model_of_an_array_with_gaps(tmp_path, random):
+    X = np.where(random.random((60, 3)) < 0.1, np.nan, random.random((60, 3)))
+    model = gpucg.KernelCGRegressor().fit(X, random.random(60) + np.nan_to_num(X[:, 1]))
+    model.save(tmp_path / "m.npz")
+    pd.DataFrame(X, columns=list("abc")).to_csv(tmp_path / "X.csv", index=False)
+    assert main(["predict", str(tmp_path / "m.npz"), str(tmp_path / "X.csv"), "-o", str(tmp_path / "p.csv")]) == 0
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv").prediction, model.predict(X))
 
 
 def test_sparse_files_give_their_matrix(tmp_path, random):

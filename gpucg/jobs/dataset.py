@@ -1,9 +1,10 @@
-"""Load a job's files once: split the rows, learn the encoding from the training rows, and make the arrays."""
+"""Load a job's files once, split the rows, and read every cell, so that a bad one is found before any fit."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.preprocessing import LabelBinarizer
@@ -29,6 +30,8 @@ MAPPED_BYTES = 2**26
 
 @dataclass
 class Dataset:
+    """An estimator encodes `rows` itself, as it would for a script. X and X_test serve the baselines."""
+
     encoding: Encoding
     """It has no columns if X is sparse."""
     X: Array
@@ -37,7 +40,9 @@ class Dataset:
     """Where a training row is in its file."""
     weight: Array | None = None
     groups: Array | None = None
-    unlabelled: Array | None = None
+    rows: Table | None = None
+    """The training rows' feature columns. None if X is mapped or sparse, and so is the estimator's input too."""
+    unlabelled: Table | Array | None = None
     test: Table | None = None
     X_test: Array | None = None
     y_test: Array | None = None
@@ -45,6 +50,21 @@ class Dataset:
     """Which test rows have a target."""
     without_target: int = 0
     notes: list[str] = field(default_factory=list)
+
+    def fit_arguments(self, estimator: Any) -> dict[str, Any]:
+        X = self.X if self.rows is None or estimator.kernel == "precomputed" else self.rows
+        return {
+            "X": X,
+            "y": self.y,
+            "sample_weight": self.weight,
+            "X_unlabeled": self.unlabelled,
+            "groups": self.groups,
+        }
+
+    def encoding_for(self, estimator: Any) -> Encoding:
+        """The fitted estimator's, with the job's names for its targets and ID."""
+        learned: Encoding = getattr(estimator, "encoding_", self.encoding)
+        return learned.model_copy(update={"targets": self.encoding.targets, "id": self.encoding.id})
 
 
 def load_dataset(job: Job) -> Dataset:
@@ -64,7 +84,7 @@ def load_dataset(job: Job) -> Dataset:
             if unscored := (~dataset.scored).sum():
                 loader.note(f"{dataset.test.source}: {unscored:,} rows have no target, so they are not scored")
     if isinstance(job.data.unlabeled, Path):
-        dataset.unlabelled = loader.features(dataset, loader.read(job.data.unlabeled, names))
+        loader.add_unlabelled(dataset, loader.read(job.data.unlabeled, names))
     dataset.notes = list(loader.notes)
     return dataset
 
@@ -89,6 +109,10 @@ class _Loader:
         self.notes |= dict.fromkeys(audit.notes())
         return dataset.encoding.features(readings)
 
+    def add_unlabelled(self, dataset: Dataset, table: Table) -> None:
+        features = self.features(dataset, table)
+        dataset.unlabelled = features if dataset.rows is None else table
+
     def targets(self, table: Table, names: list[str], like: Array | None = None) -> Targets:
         return read_labels(table, names[0], like) if self.classify else read_values(table, names)
 
@@ -109,8 +133,8 @@ class _Loader:
         rows, y, groups = table.take(train), y[train], None if groups is None else groups[train]
         weight = None if data.weight is None else self._weights(rows, table.find(data.weight))
         if table.matrix is None:
-            ordered = data.time is not None
-            encoding, X = encode_training(rows.select(features), self._regressed(y), weight, groups, ordered=ordered)
+            rows, ordered = rows.select(features), data.time is not None
+            encoding, X = encode_training(rows, self._regressed(y), weight, groups, ordered=ordered)
             assert encoding is not None
         else:
             encoding, X = Encoding(columns=[], notation=self.notation), sparse_features(rows)
@@ -118,9 +142,10 @@ class _Loader:
             self.note(f"{table.source}, column {name!r} {reason}, so it is not a feature")
         encoding = encoding.model_copy(update={"targets": targets, "id": self._identifier(table)})
         dataset = Dataset(encoding, X, y, rows.place, weight, groups, without_target=int((~labelled).sum()))
+        dataset.rows = rows if table.matrix is None else None
         dataset.test = table.take(test) if len(test) else None
         if data.unlabeled is True and not labelled.all():
-            dataset.unlabelled = self.features(dataset, table.take(np.flatnonzero(~labelled)))
+            self.add_unlabelled(dataset, table.take(np.flatnonzero(~labelled)))
         return dataset
 
     def mapped(self) -> Dataset | None:

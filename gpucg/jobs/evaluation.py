@@ -1,5 +1,6 @@
 """Try a fitted model on a job's test rows."""
 
+from pathlib import Path
 from typing import Any
 
 from gpucg.files import replacing
@@ -11,12 +12,13 @@ from gpucg.jobs.schema import Job
 from gpucg.tables.encoding import Encoded
 from gpucg.tables.table import Note
 from gpucg.tables.writing import write_csv
+from gpucg_kernels.arrays import Array
 
 USUAL_COVERAGE = 0.9
 
 
 def predict_test_rows(job: Job, estimator: Any, dataset: Dataset, warn: Note) -> Predictions:
-    X = Encoded(dataset.X_test)
+    X = Encoded(_test_features(estimator, dataset))
     try:
         return predict(estimator, X, job.coverage, job.std)
     except ValueError as error:  # too few rows for intervals must not cost the fit
@@ -32,14 +34,14 @@ def evaluate(
     """The test metrics, of which there are none if no test row has a target."""
     if dataset.y_test is None or dataset.scored is None or not dataset.scored.any():
         return {}
-    assert dataset.X_test is not None
     actual, predicted = dataset.y_test[dataset.scored], predicted.take(dataset.scored)
     metrics, classify = scoring.scores(actual, predicted), job.task == "classification"
     if classify:
         metrics["test_by_class"] = scoring.by_class(actual, predicted.values)
         metrics["calibration"] = scoring.probability_calibration(actual, predicted)
     else:
-        metrics["calibration"] = scoring.interval_calibration(estimator, dataset.X_test[dataset.scored], actual)
+        X = _test_features(estimator, dataset)[dataset.scored]
+        metrics["calibration"] = scoring.interval_calibration(estimator, X, actual)
         if predicted.lower is None:
             usual = (point for point in metrics["calibration"] if point["promised"] == USUAL_COVERAGE)
             metrics["coverage"] = next(usual, None)
@@ -51,7 +53,13 @@ def evaluate(
     return metrics
 
 
-def write_predictions(dataset: Dataset, predicted: Predictions, path: Any) -> None:
+def _test_features(estimator: Any, dataset: Dataset) -> Array:
+    """The estimator's effects of categories depend on its seed and class weights, so they may not be the dataset's."""
+    has_effects = any(column.effects for column in dataset.encoding.columns)
+    return estimator.encoding_.transform(dataset.test) if has_effects else dataset.X_test
+
+
+def write_predictions(dataset: Dataset, predicted: Predictions, path: Path) -> None:
     assert dataset.test is not None
     actual = dataset.y_test
     if actual is not None and dataset.scored is not None and not dataset.scored.all():

@@ -41,15 +41,15 @@ def run_member(
     with warnings.catch_warnings(), _saving_on_signals(checkpoint):
         warnings.showwarning = show  # type: ignore[assignment]
         try:
-            _fit(estimator, dataset)
+            estimator.fit(**dataset.fit_arguments(estimator))
         except ReplayError as error:
             communicator.broadcast(checkpoint.clear)
             if communicator.leads:
                 show(f"The checkpoint cannot be replayed, so the fit starts afresh: {error}")
-            _fit(estimator, dataset)
+            estimator.fit(**dataset.fit_arguments(estimator))
     seconds = time.perf_counter() - began
     checkpoint.save()
-    estimator.encoding_ = dataset.encoding
+    estimator.encoding_ = dataset.encoding_for(estimator)
 
     errors = np.ravel(estimator.validation_rmse_)
     held_out_rmse = None if errors[0] is None else float(np.sqrt(np.mean(errors**2)))
@@ -65,6 +65,7 @@ def run_member(
         "fit_seconds": seconds,
         "ranks": communicator.shard.count,
         "n_train": len(dataset.y),
+        "n_fitted": estimator.n_rows_fitted_,
         "n_test": 0 if predicted is None else len(predicted.values),
         "n_without_target": dataset.without_target,
         **{
@@ -86,10 +87,6 @@ def run_member(
                 write_predictions(dataset, predicted, staging / "predictions.csv")
             write_text(staging / "report.html", render(estimator, dataset, predicted, metrics))
     return communicator.broadcast(lambda: metrics)
-
-
-def _fit(estimator: Any, dataset: Dataset) -> None:
-    estimator.fit(dataset.X, dataset.y, dataset.weight, X_unlabeled=dataset.unlabelled, groups=dataset.groups)
 
 
 @contextmanager

@@ -54,8 +54,6 @@ def predict_file(
     if hasattr(estimator, "classes_") and (std or coverage is not None):
         raise JobError("Intervals and standard deviations need a regression model")
     names = list(getattr(estimator, "feature_names_in_", []))
-    if names:  # they are matched here
-        del estimator.feature_names_in_
     encoding = getattr(estimator, "encoding_", None) or Encoding(columns=[Column(name=name) for name in names])
     written = Notation(**(encoding.notation.model_dump(exclude=OF_ONE_FILE) | notation))
     batches = read_batches(data, written, [column.name for column in encoding.columns], notes.setdefault)

@@ -108,7 +108,8 @@ def _calibration(points: list[dict[str, float]], subject: str) -> str:
 
 
 def _fit_facts(estimator: Any, metrics: dict[str, Any]) -> list[tuple[str, str]]:
-    sampled = f" (the model is fitted to {len(estimator.dual_coef_):,} of them)" if estimator.plan_.rows else ""
+    fitted = metrics["n_fitted"]
+    sampled = f" (the model is fitted to {fitted:,} of them)" if fitted < metrics["n_train"] else ""
     return [
         ("Rows", f"{metrics['n_train']:,} training{sampled}, {metrics['n_test']:,} test"),
         ("Model", f"{estimator.kernel_} kernel, {estimator.solver_} solver, {estimator.backend_}, {estimator.dtype_}"),

@@ -56,9 +56,7 @@ class Runner:
             estimator = self._estimator(changes)
             if changes:
                 self.say(f"With {to_json(changes)}")
-            planned = estimator.plan(
-                dataset.X, dataset.y, dataset.weight, X_unlabeled=dataset.unlabelled, groups=dataset.groups
-            )
+            planned = estimator.plan(**dataset.fit_arguments(estimator))
             plan, memory = planned.plan, planned.memory
             self.say(
                 f"Plan: {plan}\nEstimated time: {plan.expected_seconds:.2g} s. Estimated memory: {in_words(memory)}."

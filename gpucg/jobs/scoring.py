@@ -102,11 +102,13 @@ def baselines(dataset: Dataset, classify: bool) -> dict[str, dict[str, Any]]:
 
 def relevance(estimator: Any, dataset: Dataset) -> dict[str, float]:
     """How far the predictions move, in root mean square, when one column is shuffled."""
-    spans = dict(zip((column.name for column in dataset.encoding.columns), dataset.encoding.spans, strict=True))
+    encoding = estimator.encoding_
+    spans = dict(zip((column.name for column in encoding.columns), encoding.spans, strict=True))
     if not 0 < len(spans) <= MOST_RELEVANT_COLUMNS or estimator.kernel_ == "precomputed":
         return {}
     random = np.random.default_rng(0)
-    X = dataset.X[np.sort(random.choice(len(dataset.y), min(RELEVANCE_ROWS, len(dataset.y)), replace=False))]
+    rows = np.sort(random.choice(len(dataset.y), min(RELEVANCE_ROWS, len(dataset.y)), replace=False))
+    X = dataset.X[rows] if dataset.rows is None else encoding.transform(dataset.rows.take(rows))
     copies = np.repeat(X[None], 1 + len(spans), axis=0)
     for copy, span in zip(copies[1:], spans.values(), strict=True):
         copy[:, span] = random.permutation(X[:, span])

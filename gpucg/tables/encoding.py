@@ -87,9 +87,7 @@ class Encoding(BaseModel):
                 raise DataError(f"{SOURCE} is on a device, but the model has columns of text or dates. Pass a table.")
         frame = frame_of(X)
         readings = self._read_frame(frame, by_name=self.named and is_table(X))
-        if len(frame) > FEW_BLANK_ROWS:
-            Audit(self, SOURCE).add(readings).refuse_blank_columns()
-        return self.features(readings)
+        return self._checked_features(readings)
 
     def read(self, table: Table) -> list[Array]:
         return list(in_order(lambda column: column.read(table), self.columns, len(table) > THREADED_ROWS))
@@ -100,6 +98,11 @@ class Encoding(BaseModel):
         for column, values, span in zip(self.columns, readings, spans, strict=True):
             column.write(values, out[:, span])
         return out
+
+    def _checked_features(self, readings: Sequence[Array]) -> Array:
+        if len(readings[0]) > FEW_BLANK_ROWS:
+            Audit(self, SOURCE).add(readings).refuse_blank_columns()
+        return self.features(readings)
 
     def _require_inputs(self, shape: tuple[int, ...]) -> None:
         expected = len(self.input_names)
@@ -118,7 +121,7 @@ class Encoding(BaseModel):
         if X.shape[1] == len(self.columns) == self.width and not has_gaps(X):
             return X
         readings = [X[:, position].astype(float) for position in self._positions(self.input_names)]
-        return self.features(readings)
+        return self._checked_features(readings)
 
     def _read_frame(self, frame: Frame, by_name: bool) -> list[Array]:
         if not by_name:
