@@ -16,6 +16,7 @@ import pandas as pd
 import gpucg
 from bench.common import Row, best_time, load, timed
 from bench.runner import run_parts
+from gpucg.tables.encoding import Encoded
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 PYTHON_FIT = """
@@ -58,12 +59,9 @@ def diamonds(options: Namespace) -> Iterator[Row]:
         rows = pd.read_csv(CONFIGS / "diamonds.csv.gz").sample(10**6, replace=True, random_state=0)
         rows.to_csv(folder / "rows.csv", index=False)
         model = gpucg.load(folder / "model.npz")
-        points = model.model_.function.kernel.points(model.encoding_.transform(rows)).astype("f4")
-        K = gpucg.KernelOperator(points, model.model_.function.points.astype("f4"), kernel=model.kernel_)
-        product = timed(partial(K.dot, model.dual_coef_))[0]
-        whole = timed(partial(command, "predict", folder / "model.npz", folder / "rows.csv", "-o", folder / "out.csv"))[
-            0
-        ]
+        product = timed(partial(model.predict, Encoded(model.encoding_.transform(rows))))[0]
+        predict = partial(command, "predict", folder / "model.npz", folder / "rows.csv", "-o", folder / "out.csv")
+        whole = timed(predict)[0]
         yield Row("gpucg predict: share outside the product", 1 - product / whole, "<= 0.5", f"{whole:.1f} s")
 
 

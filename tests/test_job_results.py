@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from sklearn.datasets import dump_svmlight_file
+from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import TimeSeriesSplit
@@ -17,7 +18,7 @@ from gpucg.jobs.jobfile import read_job
 from gpucg.jobs.predictions import predict
 from gpucg.tables.reading import read_table
 from gpucg.tables.sparse import sparse_features
-from gpucg.tables.table import DataError, Notation
+from gpucg.tables.table import DataError, Notation, Table
 from tests.jobs import metrics, sample_frame, write_job
 
 
@@ -89,6 +90,18 @@ def test_class_scores_equal_scikit_learns(random, classes):
     assert found["test_auc"] == pytest.approx(area)
     for point in scoring.probability_calibration(y, predicted):
         assert abs(point["promised"] - point["achieved"]) < 1.5 / point["rows"] ** 0.5
+
+
+def test_deviations_and_probabilities_get_their_columns(random):
+    X, table = random.random((20, 2)), Table("rows", None, np.arange(20))
+    model = GaussianProcessRegressor(alpha=0.1, optimizer=None).fit(X, X)
+    columns = dict(predict(model, X, std=True).columns(table, None, ["a", "b"]))
+    assert list(columns) == ["row", "prediction_a", "std_a", "prediction_b", "std_b"]
+    assert np.array_equal(columns["std_b"], model.predict(X, return_std=True)[1][:, 1])
+    model = LogisticRegression().fit(X, np.where(X[:, 0] > 0.5, "yes", "no"))
+    columns = dict(predict(model, X).columns(table, None, []))
+    assert np.array_equal(columns["probability_yes"], model.predict_proba(X)[:, 1])
+    assert np.array_equal(columns["prediction"], model.predict(X))
 
 
 def test_a_classification_job_reports_each_class(tmp_path, capsys):

@@ -172,7 +172,7 @@ def test_a_bad_job_gets_one_message(folder, capsys, text, message):
 
 def test_scalars_are_those_of_yaml_1_2(folder):
     (folder / "job.yaml").write_text(
-        "data: {train: a.csv, target: no, seed: 010, drop: [on, 14:35, 2024-01-01, 0x10]}\n"
+        "data: {train: a.csv, target: no, seed:\t010, id: paid?, drop: [on, 14:35, 2024-01-01, 0x10]}\n"
         "model: {<<: {max_time: 1e-3, max_iter: 5}, max_iter: 1_000}"
     )
     job = read_job(folder / "job.yaml")

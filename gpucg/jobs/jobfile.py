@@ -49,6 +49,8 @@ def _parse(source: bytes, origin: str) -> tuple[Any, Any]:
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         if isinstance(error, yaml.reader.ReaderError):
             problem += ". Save the file as UTF-8"
+        elif "cannot start any token" in problem:
+            problem += ". Indent with spaces, not tabs, and quote a value that starts with %, @ or `"
         raise JobError(
             f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem[:300]}"
         ) from None

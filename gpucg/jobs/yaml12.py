@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 from yaml.constructor import ConstructorError
 
 TAG = "tag:yaml.org,2002:"
@@ -16,8 +17,15 @@ SCALARS = {
 }
 
 
-class Loader(yaml.SafeLoader):
-    """It also refuses a repeated key, of which PyYAML would keep the last."""
+class Loader(Composer, yaml.CSafeLoader):
+    """libyaml scans, since PyYAML's own scanner refuses tabs and question marks inside brackets.
+
+    Nodes are put together in Python, where deep nesting is an exception and a repeated key can be refused.
+    """
+
+    def __init__(self, stream: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, stream)
+        Composer.__init__(self)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)

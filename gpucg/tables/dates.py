@@ -53,6 +53,8 @@ def date_format(table: Table, name: str) -> str:
     if len(best) == 1:
         return best[0]
     position = cells.is_null(written).argmin()
+    if not best and cells.matches(written, r"^\d{5}(\.\d+)?$")[position]:
+        raise table.error(name, position, "is not a date. If it is a spreadsheet's day number, format it as a date.")
     if not best:
         remedy = Remedy("In the codes of strptime, for example", "date_format", "%d.%m.%Y %Hh%M")
         raise table.error(name, position, "is not a date in a known form.", remedy)
