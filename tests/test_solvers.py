@@ -34,7 +34,7 @@ def test_inverse_cholesky_inverts_the_factor(random):
 
 
 def test_a_lower_triangle_is_enough_to_factorise(random):
-    rows = random.standard_normal((1100, 40))
+    rows = np.triu(random.standard_normal((1100, 1200)))
     expected = np.linalg.inv(np.linalg.cholesky(rows @ rows.T + np.eye(1100)))
     assert relative(inverse_cholesky(add_to_diagonal(lower_gram(rows), 1.0)), expected) < 1e-10
 
@@ -96,10 +96,15 @@ def test_projection_converges_to_weighted_nystrom_ridge(random):
 def test_pivoting_in_float32_factorises_the_kernel_on_its_pivots(random):
     x = random.standard_normal((1300, 6))
     pivoting = PivotedCholesky(matern32, x, 1e-3, 0, dtype="float32")
+    pivoting.extend(200)
+    pivoting.thin(900)
     pivoting.extend(600)
-    K, factor, pivots = gram("matern32", x) + 1e-3 * np.eye(1300), pivoting.factor, pivoting.pivots
-    assert np.abs(factor[:, pivots].T @ factor - K[pivots]).max() < 1e-5
-    assert pivoting.residual == pytest.approx(np.delete(1 - (factor**2).sum(axis=0), pivots).mean(), rel=1e-4)
+    K, factor = gram("matern32", x[pivoting.order]) + 1e-3 * np.eye(900), pivoting.factor
+    assert np.abs(factor[:, :600].T @ factor - K[:600]).max() < 1e-5
+    assert not np.tril(factor, -1).any()
+    weights, left = pivoting.weights[pivoting.order], 1 - (factor**2).sum(axis=0)
+    assert pivoting.residual == pytest.approx(np.average(left[600:], weights=weights[600:]), rel=1e-4)
+    assert weights.sum() == pytest.approx(1300, rel=0.05)  # the rows that are kept stand for all
 
 
 def test_projection_stays_stable_in_float32_and_centres_grow_while_they_help():

@@ -93,7 +93,7 @@ def estimate_dimension(
     pivoting.extend(RANK)
     values, vectors = np.linalg.eigh(to_host(pivoting.factor @ pivoting.factor.T))
     inverse = 1 / (values.clip(0)[:, None] + ridges)
-    probed = ((vectors.T @ to_host(pivoting.factor @ xp.asarray(probes))) ** 2).mean(axis=1)
+    probed = ((vectors.T @ to_host(pivoting.factor @ xp.asarray(probes[pivoting.order]))) ** 2).mean(axis=1)
     correction = (values.clip(0) - probed) @ inverse
 
     product = kernel.operator(points, None, backend, "auto" if ridges.min() > 0.01 * kappa else "float64")

@@ -26,6 +26,14 @@ def large_block(kernel: Kernel, x: Array, z: Array, dtype: str = "float64") -> A
     return out
 
 
+def priority_sample(importance: Array, size: int, random: np.random.Generator) -> tuple[Array, Array]:
+    """Up to `size` items, drawn in proportion to their importance, and how many items each one stands for."""
+    priority = importance / random.uniform(1e-300, 1, len(importance))
+    order = np.argsort(-priority)
+    drawn, bar = order[:size], priority[order[size]] if size < len(order) else 0.0
+    return drawn, np.maximum(1, bar / importance[drawn])
+
+
 class Landmarks(NamedTuple):
     """Points whose features k(x, points) · inverse_factorᵀ have inner products close to k."""
 
@@ -44,6 +52,7 @@ class PivotedCholesky:
     """K + jitter·I ≈ FᵀF on a pool of points, with pivots drawn in proportion to the weighted residual.
 
     The jitter bounds the inverse factor, and so the rounding error that products with it can amplify.
+    F's columns are the pool's points in `order`, pivots first. So F is zero below its diagonal, which saves work.
     """
 
     def __init__(
@@ -58,30 +67,46 @@ class PivotedCholesky:
     ) -> None:
         self.kernel, self.pool, self.xp = kernel, pool, namespace(pool)
         self.left = to_host(kernel.diagonal(pool))
-        self.weights = np.broadcast_to(weights, len(pool))
+        self.weights = np.full(len(pool), weights, float)
         typical = float(np.median(self.left) or 1)
         self.jitter, self.least = jitter * typical, min(jitter, least) * typical
         self.factor = self.xp.empty((0, len(pool)), dtype)
-        self.pivots: list[int] = []
+        self.order, self.rank = np.arange(len(pool)), 0
         self._random = np.random.default_rng(seed)
 
     @property
+    def pivots(self) -> Array:
+        return self.order[: self.rank]
+
+    @property
     def residual(self) -> float:
-        free = np.delete(np.arange(len(self.pool)), self.pivots)
+        free = self.order[self.rank :]
         return float(np.average(self.left[free].clip(0), weights=self.weights[free])) if free.size else 0.0
 
     def extend(self, rank: int) -> None:
         """Grow to `rank` pivots, or until no more than the jitter, or `least`, is left to explain."""
-        xp, rank = self.xp, min(rank, len(self.pool))
-        factor, most = xp.empty((rank, len(self.pool)), self.factor.dtype), 1024 if on_device(self.pool) else 256
-        factor[: len(self.factor)] = self.factor
-        while (done := len(self.pivots)) < rank and (self.left.max() > self.least or not done):
+        xp, rank = self.xp, min(rank, len(self.order))
+        factor, most = xp.zeros((rank, len(self.order)), self.factor.dtype), 1024 if on_device(self.pool) else 256
+        factor[: self.rank] = self.factor
+        while (done := self.rank) < rank and (self.left.max() > self.least or not done):
             chosen, inverse = self._draw(factor[:done], min(rank - done, max(32, min(done // 2, most))))
-            new = factor[done : done + len(chosen)]
-            self._eliminate(xp.asarray(chosen), xp.asarray(inverse.astype(factor.dtype)), factor[:done], new)
+            self._bring_forward(chosen, factor[:done])
+            self._eliminate(xp.asarray(inverse.astype(factor.dtype)), factor)
             self.left[chosen] = 0
-            self.pivots += chosen.tolist()
-        self.factor = factor[: len(self.pivots)]
+            self.rank += len(chosen)
+        self.factor = factor[: self.rank]
+
+    def thin(self, size: int) -> None:
+        """Keep `size` points: the pivots, and a sample of the rest that favours the badly explained."""
+        if size >= len(self.order):
+            return
+        free = self.order[self.rank :]
+        importance = self.weights[free] * np.sqrt(np.maximum(self.left[free], self.least))
+        drawn, stands_for = priority_sample(importance, size - self.rank, self._random)
+        self.weights[free[drawn]] *= stands_for
+        self.left[np.delete(free, drawn)] = 0
+        kept = np.r_[: self.rank, self.rank + drawn]
+        self.order, self.factor = self.order[kept], self.factor[:, self.xp.asarray(kept)]
 
     def release_factor(self) -> Array:
         """F, of which this keeps no copy. It cannot be extended afterwards."""
@@ -94,20 +119,34 @@ class PivotedCholesky:
         with threaded_blas():
             return Landmarks(points, inverse_cholesky(gram), self.residual)
 
-    def _eliminate(self, pivots: Array, inverse: Array, factor: Array, new: Array) -> None:
-        """Fill `new` with the factor's rows for these pivots."""
-        points, known = self.pool[pivots], factor[:, pivots].T
-        step = len(self.pool) if on_device(points) else 512
+    def _columns(self, points: Array) -> Array:
+        columns = np.empty(len(self.pool), int)
+        columns[self.order] = np.arange(len(self.order))
+        return columns[points]
+
+    def _bring_forward(self, chosen: Array, factor: Array) -> None:
+        """Move these points' columns up behind the pivots', and those that they displace to where they were."""
+        old, new = self._columns(chosen), np.arange(self.rank, self.rank + len(chosen))
+        source, target = np.r_[old, np.setdiff1d(new, old)], np.r_[new, np.setdiff1d(old, new)]
+        self.order[target] = self.order[source]
+        factor[:, self.xp.asarray(target)] = factor[:, self.xp.asarray(source)]
+
+    def _eliminate(self, inverse: Array, factor: Array) -> None:
+        """Fill the factor's rows for the next pivots, given the inverse factor of their block."""
+        done, new = self.rank, slice(self.rank, self.rank + len(inverse))
+        pool = self.pool[self.xp.asarray(self.order)]
+        points, known = pool[new], factor[:done, new].T
+        step = len(pool) if on_device(points) else 512
 
         def fill(start: int) -> None:
             part = slice(start, start + step)
-            rows = self.kernel.block(points, self.pool[part], new.dtype.name)
-            rows -= known @ factor[:, part]
-            new[:, part] = rows = inverse @ rows
-            self.left[part] -= to_host(squared_norms(rows.T))
+            rows = self.kernel.block(points, pool[part], factor.dtype.name)
+            rows -= known @ factor[:done, part]
+            factor[new, part] = rows = inverse @ rows
+            self.left[self.order[part]] -= to_host(squared_norms(rows.T))
 
-        list(in_order(fill, range(0, len(self.pool), step)))
-        new[:, pivots] += self.jitter * inverse
+        list(in_order(fill, range(done, len(pool), step)))
+        factor[new, new] = self.xp.triu(factor[new, new] + self.jitter * inverse)
 
     def _draw(self, factor: Array, count: int) -> tuple[Array, Array]:
         """Up to `count` new pivots that do not repeat one another, and the inverse factor of their block."""
@@ -115,8 +154,7 @@ class PivotedCholesky:
         # A race of exponential clocks samples without replacement, and rounding hardly ever changes its result.
         clocks = self._random.exponential(size=len(self.left))[eligible]
         drawn = eligible[np.argsort(-(self.weights * self.left)[eligible] / clocks)[:count]]
-        index = self.xp.asarray(drawn)
-        points, known = self.pool[index], factor[:, index]
+        points, known = self.pool[self.xp.asarray(drawn)], factor[:, self.xp.asarray(self._columns(drawn))]
         schur = add_to_diagonal(to_host(self.kernel.block(points, points) - known.T @ known), self.jitter)
         lower, order, rank, _ = lapack.dpstrf(schur, tol=0.05 * float(np.median(schur.diagonal())), lower=1)
         inverse, _ = lapack.dtrtri(np.tril(lower[:rank, :rank]), lower=1)

@@ -15,7 +15,7 @@ from gpucg.data.rows import take
 from gpucg.data.runs import Targets
 from gpucg.krylov.iterates import partial_least_squares
 from gpucg.krylov.stopping import settled
-from gpucg.operators.landmarks import Landmarks, PivotedCholesky
+from gpucg.operators.landmarks import Landmarks, PivotedCholesky, priority_sample
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky, lower_gram
 from gpucg.operators.protocols import Operator
 from gpucg.runtime.journal import Entry
@@ -30,6 +30,8 @@ SCAN_ROWS = 2**19
 """Outliers are rare, but each needs a centre, so many rows are looked at."""
 JITTER = {"float32": 4e-6, "float64": 1e-10}
 ROUNDING_MARGIN = 0.1
+POOL_PER_ROOT_ROW = 50
+"""Each row of the pool costs M² in set-up and saves passes that cost n·M, so the best pool grows like √n."""
 FLOAT32_RESIDUAL = 3e-4
 """Pivoting in float32 is sound while it leaves this much of k(x, x) unexplained."""
 
@@ -47,6 +49,9 @@ class Projected:
     def pool_size(self, rows: int) -> int:
         return min(rows, 4 * self.centres + 1024)
 
+    def thinned_size(self, rows: int) -> int:
+        return min(self.pool_size(rows), max(2 * self.centres, int(POOL_PER_ROOT_ROW * rows**0.5)))
+
     def memory(self, shape: Shape) -> Memory:
         centres, pool = self.centres, self.pool_size(shape.rows)
         factor, squares = 8 * centres * pool, 4 * 8 * centres**2
@@ -54,7 +59,7 @@ class Projected:
         return Memory(factor + squares + batches).plus(iteration_memory(shape, centres))
 
     def work(self, shape: Shape) -> float:
-        set_up = 2 * self.centres**2 * (2 * self.pool_size(shape.rows) + 3 * self.centres)
+        set_up = 2 * self.centres**2 * (2 * self.thinned_size(shape.rows) + self.centres)
         passes = self.usual_passes * 2 * shape.rows * self.centres * shape.entry_work
         return set_up + passes / shape.ranks  # the leader sets up alone
 
@@ -74,16 +79,18 @@ class Projected:
     ) -> tuple[Landmarks, Array]:
         """The centres, and the inverse factor of an estimate of ΦᵀWΦ + ridge·I."""
         xp = problem.runs.xp
-        pool, weight = self._pool(problem, rows, unexplained)
-        pivoting = self._pivoting(problem, ridge, shape, pool, weight)
-        factor = pivoting.release_factor()
-        factor *= xp.asarray(np.sqrt(weight).astype(factor.dtype))
+        pivoting = self._pivoting(problem, ridge, shape, *self._pool(problem, rows, unexplained))
+        factor, weight = pivoting.release_factor(), pivoting.weights
+        factor *= xp.asarray(np.sqrt(weight[pivoting.order]).astype(factor.dtype))
         # A direction that one row of the pool shows is uncertain by what the rows it stands for leave unexplained.
         doubt = xp.asarray(2 * pivoting.residual * (weight[pivoting.pivots] - 1).clip(0))
         gram = add_to_diagonal(lower_gram(factor), ridge + doubt)
         del factor  # before the factorisations need the room
         with threaded_blas():
-            whitening = inverse_cholesky(gram)
+            try:
+                whitening = inverse_cholesky(gram).astype(float, copy=False)
+            except np.linalg.LinAlgError:  # from rounding in float32, which otherwise only blunts the preconditioner
+                whitening = inverse_cholesky(gram.astype(float))
         return pivoting.landmarks(), whitening
 
     def _pool(self, problem: Problem, rows: Array, unexplained: Array) -> tuple[Array, Array]:
@@ -92,10 +99,7 @@ class Projected:
         # A low power favours outliers, yet keeps the weights even enough to estimate ΦᵀWΦ. The worst always get in.
         importance = unexplained**0.3
         importance[np.argsort(-unexplained)[: min(self.centres, size) // 8]] = np.inf
-        priority = importance / np.random.default_rng((problem.spectrum.seed, 2)).uniform(1e-300, 1, len(rows))
-        order = np.argsort(-priority)
-        drawn, bar = order[:size], priority[order[size]] if size < len(rows) else 0.0
-        weight = np.maximum(1, bar / importance[drawn])
+        drawn, weight = priority_sample(importance, size, np.random.default_rng((problem.spectrum.seed, 2)))
         if runs.weight is not None:
             weight *= runs.weight[rows[drawn]]
         pool = problem.kernel.points(move(take(problem.data.X, rows[drawn]), runs.xp))
@@ -110,9 +114,12 @@ class Projected:
         jitter = max(least, ROUNDING_MARGIN * rounding * kappa / ridge)
         # The factor only picks centres and preconditions, so float32 serves while much of K is still unexplained.
         worth_it = self.centres >= 1000 and kernel.stationary
-        single = worth_it and spectrum.unexplained(self.centres) > 10 * FLOAT32_RESIDUAL * kappa
+        single = worth_it and spectrum.unexplained(self.centres) > 3 * FLOAT32_RESIDUAL * kappa
         for dtype in ("float32", "float64") if single else ("float64",):
             pivoting = PivotedCholesky(kernel, pool, jitter, spectrum.seed, weight, least, dtype)
+            if dtype == "float32":  # with little unexplained, the few rows that show it are all needed
+                pivoting.extend(self.centres // 3)  # these are cheap, and show which rows the rest should come from
+                pivoting.thin(self.thinned_size(shape.rows))
             pivoting.extend(self.centres)
             if pivoting.residual > FLOAT32_RESIDUAL * kappa:
                 break
