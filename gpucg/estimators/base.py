@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from itertools import zip_longest
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -167,15 +167,17 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
 
     def _staged_values(self, X: Any) -> Iterator[Array]:
         X, comm = self._queries(X), communicator_of(self.comm)
-        with beside(X):
-            latest = [None] * len(self._groups)
-            for stages in zip_longest(*(group.model.staged(X, self.backend, comm) for group in self._groups)):
-                for index, (group, stage) in enumerate(zip(self._groups, stages, strict=True)):
-                    if stage is not None:
-                        latest[index] = stage
-                    elif latest[index] is None:  # it stopped at step 0
-                        latest[index] = group.model.values(X, self.backend, comm)
-                yield self._joined(latest)
+        series = [group.model.staged(X, self.backend, comm) for group in self._groups]
+        finals = [cache(partial(group.model.values, X, self.backend, comm)) for group in self._groups]
+        while True:
+            with beside(X):  # but not while the caller has a stage
+                stages = [next(own, None) for own in series]
+                if all(stage is None for stage in stages):
+                    return
+                values = self._joined(
+                    [final() if own is None else own for own, final in zip(stages, finals, strict=True)]
+                )
+            yield values
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")

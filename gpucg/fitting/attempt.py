@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpucg.data.folds import Fold
-from gpucg.data.rows import take
+from gpucg.data.rows import Data, take
 from gpucg.data.runs import Runs, Targets
 from gpucg.data.sampling import CANDIDATES_PER_ROW, choose_rows
 from gpucg.fitting.plan import Plan
@@ -21,6 +21,8 @@ from gpucg_kernels.arrays import Array, move
 class Attempt:
     plan: Plan
     solution: Solution
+    data: Data
+    """The rows that were fitted."""
     runs: Runs
     used_unlabelled: list[bool] | None = None
 
@@ -38,7 +40,9 @@ def attempt(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: 
             alone = _solve(plan, labelled, offset, rules, runtime.within("labelled"))
             solution, used_unlabelled = _better_of(solution, alone, runtime)
     timed_out = [len(stop.residuals) - 1 for stop in solution.stops if stop.reason == StopReason.MAX_TIME]
-    return Attempt(replace(plan, last_step=min(timed_out, default=None)), solution, problem.runs, used_unlabelled)
+    return Attempt(
+        replace(plan, last_step=min(timed_out, default=None)), solution, problem.data, problem.runs, used_unlabelled
+    )
 
 
 def _solve(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: Runtime) -> Solution:

@@ -144,7 +144,7 @@ def _stages(system: System, lanczos: Lanczos, weights: Array, dtype: str) -> tup
     """The coefficients after each step, in the products' precision, and the last of them in float64."""
     _, targets, _, steps = weights.shape
     if not steps:
-        return np.zeros((0, targets, len(system.support)), dtype), np.zeros((targets, len(system.support)))
+        return np.zeros((0, targets, system.support.shape[0]), dtype), np.zeros((targets, system.support.shape[0]))
     pieces = []
     for start in range(0, steps, BLOCK):
         coefficients = system.coefficients(lanczos, weights[:, :, start : start + BLOCK]).swapaxes(0, 1)
