@@ -37,6 +37,8 @@ class Data:
     """On the host, as are the groups."""
     groups: Array | None = None
     unlabelled: Array | None = None
+    classes: bool = False
+    """Whether y holds ±1 indicators of classes, or of the second of two."""
 
     @property
     def rows(self) -> int:
@@ -61,7 +63,11 @@ class Data:
 
     def subset(self, rows: Array) -> "Data":
         weight, groups = (None if values is None else values[rows] for values in (self.weight, self.groups))
-        return Data(take(self.X, rows), take(self.y, rows), weight, groups)
+        return Data(take(self.X, rows), take(self.y, rows), weight, groups, classes=self.classes)
+
+    def labels(self) -> Array:
+        """Each row's class, on the host."""
+        return to_host(self.y.argmax(axis=1) if self.y.shape[1] > 1 else self.y[:, 0] > 0).astype(int)
 
     def sample(self, rows: Array, xp: ModuleType) -> Sample:
         x, y = (move(take(array, rows), xp).astype(float) for array in (self.X, self.y))

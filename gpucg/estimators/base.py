@@ -109,7 +109,7 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
         interface, features = learn_interface(X, targets, classes, weight, groups, seed, self)
         if self.kernel == "precomputed":
             check_gram(features)
-        data = Data(features, targets.reshape(len(targets), -1), weight, groups)
+        data = Data(features, targets.reshape(len(targets), -1), weight, groups, classes=classes is not None)
         check_lengths(data)
         return data, interface
 
