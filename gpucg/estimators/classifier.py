@@ -11,7 +11,7 @@ from sklearn.utils.validation import column_or_1d
 
 from gpucg.estimators.base import KernelCG
 from gpucg.operators.inputs import like, require_finite, unwrap
-from gpucg_kernels.arrays import Array, namespace, to_host
+from gpucg_kernels.arrays import Array, beside, namespace, to_host
 
 
 class KernelCGClassifier(ClassifierMixin, KernelCG):  # type: ignore[misc]
@@ -31,6 +31,15 @@ class KernelCGClassifier(ClassifierMixin, KernelCG):  # type: ignore[misc]
     def predict(self, X: Any) -> Any:
         return self._labels(self._values(X), X)
 
+    def predict_proba(self, X: Any) -> Any:
+        """A column for each of `classes_`, calibrated on the held-out rows. The likeliest class is `predict`'s."""
+        logarithms = self._log_probabilities(X)
+        with beside(logarithms):
+            return like(namespace(logarithms).exp(logarithms), X)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        return like(self._log_probabilities(X), X)
+
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """The predictions after each step."""
         return (self._labels(values, X) for values in self._staged_values(X))
@@ -40,11 +49,17 @@ class KernelCGClassifier(ClassifierMixin, KernelCG):  # type: ignore[misc]
         y, predicted, weight = (None if a is None else to_host(unwrap(a)) for a in (y, self.predict(X), sample_weight))
         return float(accuracy_score(y, predicted, sample_weight=weight))
 
+    def _log_probabilities(self, X: Any) -> Array:
+        scores = self._values(X)
+        with beside(scores):
+            return self.model_.log_probabilities(scores.reshape(len(scores), -1))
+
     def _labels(self, scores: Array, X: Any) -> Any:
-        best = (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
-        if self.classes_.dtype.kind not in "fiub":  # text cannot live on a device
-            return self.classes_[to_host(best)]
-        return like(namespace(best).asarray(self.classes_)[best], X)
+        with beside(scores):
+            best = (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+            if self.classes_.dtype.kind not in "fiub":  # text cannot live on a device
+                return self.classes_[to_host(best)]
+            return like(namespace(best).asarray(self.classes_)[best], X)
 
     def _targets(self, y: Any) -> tuple[Array, Array]:
         labels = column_or_1d(to_host(y), warn=True)

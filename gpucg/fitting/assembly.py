@@ -1,20 +1,151 @@
-"""Make a model from a finished attempt."""
+"""Make a model from a finished solve. It only sets rows aside: the work on them waits until a user asks."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpucg.data.rows import Data, take
+from gpucg.data.runs import Runs
 from gpucg.fitting.attempt import Attempt
 from gpucg.fitting.settings import Settings
+from gpucg.model.evidence import Examples, Labels
 from gpucg.model.expansion import Expansion
+from gpucg.model.functions import Function
 from gpucg.model.model import Model
+from gpucg.operators.stored import StoredKernel
+from gpucg.runtime.communicator import Communicator
 from gpucg.solvers.problem import Problem
-from gpucg_kernels.arrays import Array
+from gpucg.solvers.solution import Solution
+from gpucg.uncertainty.posterior import Observations
+from gpucg.uncertainty.spread import PARTS
+from gpucg.uncertainty.weighting import counted, priority_sample
+from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.sparse import cast, width
 
-FEWEST_RESIDUALS = 20
-"""Only the first fold is unseen by the length scales, so it alone gives intervals if it has this many rows."""
+MOST_ROWS, FEWEST_ROWS = 2**14, 2**10
+"""In each sample that a model keeps."""
+EXAMPLE_VALUES, OBSERVED_VALUES, LABEL_VALUES = 2**18, 2**20, 2**20
+"""The numbers in each kind of sample, unless that would leave too few rows."""
+COMPARED_ROWS = 32
+
+
+class Held(NamedTuple):
+    rows: Array
+    folds: Array
+    weights: Array
+    residuals: Array
 
 
 def assemble(problem: Problem, best: Attempt, offset: Array, settings: Settings) -> Model:
-    solution, residuals = best.solution, best.solution.residuals
-    first_fold = int((best.runs.held_weights[:2] > 0).sum())
-    if settings.kernel.learns_scales and first_fold >= FEWEST_RESIDUALS:
-        residuals = residuals[:first_fold]
-    function = Expansion(problem.kernel, solution.support, solution.coefficients, solution.route.dtype, solution.stages)  # type: ignore[arg-type]
-    return Model(function, offset, residuals)
+    problem = replace(problem, data=best.data, runs=best.runs)
+    function = make_expansion(problem, best.solution, offset, settings)
+    return make_model(function, best.data, best.runs, best.solution.residuals, offset, settings)
+
+
+def make_expansion(problem: Problem, solution: Solution, offset: Array, settings: Settings) -> Expansion:
+    kernel, dtype = problem.kernel, solution.route.dtype
+    function = Expansion(kernel, cast(solution.support, dtype), solution.coefficients, dtype, solution.stages)  # type: ignore[arg-type]
+    if settings.classes or isinstance(kernel, StoredKernel):
+        return function
+    return replace(function, observations=_observations(problem, solution, offset))
+
+
+def make_model(
+    function: Function, data: Data, runs: Runs, residuals: Array, offset: Array, settings: Settings
+) -> Model:
+    """`residuals` are those of `runs`' held-out rows of non-zero weight, fold after fold."""
+    targets = len(offset)
+    if settings.classes:
+        held = _held(runs, residuals, _affordable_rows(LABEL_VALUES, targets))
+        labels = Labels(to_host(take(data.y, held.rows)), held.weights, _class_shares(data, offset, settings))
+        return Model(function, offset, held.residuals, labels=labels)
+    stored = isinstance(function.kernel, StoredKernel)
+    features = 0 if stored else width(data.X)
+    room = _affordable_rows(EXAMPLE_VALUES, targets + features)
+    held = _held(runs, residuals, room)
+    if not len(held.rows):
+        return Model(function, offset, held.residuals)
+    others, other_weights = _others(function, data, runs, settings, room - len(held.rows))
+    rows = np.concatenate([held.rows, others])
+    examples = Examples(
+        predictions=to_host(take(data.y, held.rows)) - offset - held.residuals,
+        folds=held.folds,
+        others=others,
+        weights=np.concatenate([held.weights, other_weights]),
+        parts=_parts(rows, data, settings),
+        tuned=(1 + settings.kernel.learns_scales * features) / len(data.y),
+        X=None if stored else to_host(take(data.X, rows)),
+    )
+    return Model(function, offset, held.residuals, examples)
+
+
+def _affordable_rows(values: int, values_per_row: int) -> int:
+    return int(np.clip(values // values_per_row, FEWEST_ROWS, MOST_ROWS))
+
+
+def _observations(problem: Problem, solution: Solution, offset: Array) -> Observations:
+    data, runs, support, count = problem.data, problem.runs, solution.support, len(problem.data.y)
+    rows, weights, points = np.arange(count), runs.weight, None
+    if not _is_on_rows(problem, support):
+        size = max(_affordable_rows(OBSERVED_VALUES, width(support) + len(offset)), support.shape[0])
+        rows = np.sort(data.draw(problem.spectrum.seed, size))
+        weights = np.ones(len(rows)) if weights is None else weights[rows]
+        weights = weights * count / weights.sum()
+        points = cast(to_host(problem.kernel.points(take(data.X, rows))), solution.route.dtype)
+    excluded = np.array([np.isin(rows, fold.excluded) for fold in runs.folds], np.uint8).reshape(-1, len(rows))
+    ridges = np.array([stop.ridge for stop in solution.stops])
+    return Observations(to_host(take(data.y, rows)) - offset, ridges, excluded, weights, points)
+
+
+def _is_on_rows(problem: Problem, support: Array) -> bool:
+    """Whether the support is the labelled rows. Centres may be as many, but are then in another order."""
+    if support.shape[0] != len(problem.data.y):
+        return False
+    some = slice(None, None, -(-support.shape[0] // COMPARED_ROWS))
+    gaps = to_host(problem.kernel.points(problem.data.X[some])) - support[some]
+    return bool(abs(gaps).max() <= 1e-6 * abs(support[some]).max())
+
+
+def _held(runs: Runs, residuals: Array, most: int) -> Held:
+    """The held-out rows of every fold, or a sample of them."""
+    runs_of, places = np.nonzero(runs.held_weights)
+    weights = np.ones(len(places)) if runs.weight is None else runs.weight[runs.held[runs_of, places]]
+    kept = counted(weights) if len(weights) else places
+    drawn, repeats = priority_sample(weights[kept], most)
+    kept = kept[drawn]
+    folds = (runs_of[kept] - 1).astype(np.uint8)
+    return Held(runs.held[runs_of[kept], places[kept]], folds, weights[kept] * repeats, residuals[kept])
+
+
+def _others(function: Function, data: Data, runs: Runs, settings: Settings, most: int) -> tuple[Array, Array]:
+    """Rows in no fold, and their weights. Leaving one out must be as hard as a fold is, so it may have no relatives."""
+    seen = function.observations if isinstance(function, Expansion) else None
+    if seen is None or seen.points is not None or seen.interpolates or _has_own_folds(settings) or not most:
+        return np.zeros(0, np.int32), np.zeros(0)
+    weights = np.ones(len(data.y)) if runs.weight is None else runs.weight
+    eligible = ~seen.excluded.any(axis=0)
+    if data.groups is not None:
+        _, groups, sizes = np.unique(data.groups, return_inverse=True, return_counts=True)
+        eligible &= sizes[groups] == 1
+    rows = counted(weights)
+    rows = np.sort(np.random.default_rng(settings.seed).permutation(rows[eligible[rows]])[:most])
+    return rows.astype(np.int32), weights[rows]
+
+
+def _parts(rows: Array, data: Data, settings: Settings) -> Array:
+    """A group is in one part. The user's own folds may mean that the rows are in order, so stretches stay together."""
+    distinct, units = np.unique(rows if data.groups is None else data.groups[rows], return_inverse=True)
+    if data.groups is not None or not _has_own_folds(settings):
+        units = np.random.default_rng(settings.seed).permutation(len(distinct))[units]
+    return (units * PARTS // len(distinct)).astype(np.uint8)
+
+
+def _has_own_folds(settings: Settings) -> bool:
+    return not (settings.cv is None or isinstance(settings.cv, str))
+
+
+def _class_shares(data: Data, offset: Array, settings: Settings) -> Array:
+    mean = offset if settings.kernel.standardize else data.mean_target(Communicator())
+    shares = ((mean + 1) / 2).clip(0, 1)
+    return shares if len(shares) > 1 else np.r_[1 - shares, shares]

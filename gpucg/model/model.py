@@ -6,17 +6,23 @@ from typing import Annotated
 
 import numpy as np
 
-from gpucg.model.expansion import Expansion
+from gpucg.model.evidence import Examples, Labels
+from gpucg.model.functions import Function
+from gpucg.model.memo import Remembering
 from gpucg.runtime.communicator import Communicator
 from gpucg.runtime.records import Axes
+from gpucg.uncertainty.weighting import check_coverage, conformal_quantile
 from gpucg_kernels.arrays import Array, namespace
 
 
 @dataclass(frozen=True)
-class Model:
-    function: Expansion
+class Model(Remembering):
+    function: Function
     offset: Annotated[Array, Axes("t")]
     residuals: Annotated[Array, Axes("ht")]
+    """Of held-out rows, fold after fold. Of many, it is a sample."""
+    examples: Examples | None = None
+    labels: Labels | None = None
 
     def values(self, X: Array, backend: str, comm: Communicator) -> Array:
         """(rows, targets), beside X."""
@@ -29,14 +35,30 @@ class Model:
     def without_stages(self) -> "Model":
         return replace(self, function=self.function.without_stages())
 
-    def half_width(self, coverage: float) -> Array:
-        """Per target, the split-conformal quantile of the held-out residuals."""
-        count = len(self.residuals)
-        if not 0 < coverage < 1:
-            raise ValueError(f"coverage={coverage!r} must lie between 0 and 1")
-        if not count:
-            raise ValueError("Intervals need held-out rows. Fit with stopping='auto', or set cv=.")
-        rank = int(np.ceil((count + 1) * coverage - 1e-9))
-        if rank > count:
-            raise ValueError(f"{count} held-out rows support a coverage of at most {count / (count + 1):.4g}")
-        return np.sort(np.abs(self.residuals), axis=0)[rank - 1]
+    def deviations(self, X: Array, backend: str, comm: Communicator) -> Array:
+        """Of the function, as (rows, targets)."""
+        return self.function.variance(X, backend) ** 0.5
+
+    def gradients(self, X: Array, backend: str, comm: Communicator) -> Array:
+        """(rows, targets, features)"""
+        return self.function.gradient(X, backend)
+
+    def bounds(self, X: Array, backend: str, comm: Communicator, coverage: float) -> Array:
+        """(rows, targets, 2): the lower and the upper."""
+        check_coverage(coverage, len(self.residuals))
+        xp, examples, values = namespace(X), self.examples, self.function(X, backend, comm)
+        if examples is None:  # a version 1 file, whose intervals have one width
+            equal = np.ones(len(self.residuals))
+            reach = xp.asarray([[conformal_quantile(np.abs(own), equal, coverage)] for own in self.residuals.T])
+        else:
+            intervals = self.remembered("intervals", lambda: examples.intervals(self.function, self.residuals, backend))
+            sites = examples.sites(self.function, X, values, backend)
+            reach = xp.stack([own.reach(at, coverage) for own, at in zip(intervals, sites, strict=True)], axis=1)
+        return (values + xp.asarray(self.offset))[:, :, None] + reach * xp.asarray([-1.0, 1.0])
+
+    def log_probabilities(self, scores: Array) -> Array:
+        """From a classifier's `values` to (rows, classes)."""
+        labels = self.labels
+        if labels is None:
+            raise ValueError("This model's file is of version 1, which has no probabilities. Fit it again.")
+        return self.remembered("probabilities", lambda: labels.probabilities(self.residuals))(scores)

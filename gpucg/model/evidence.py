@@ -1,0 +1,80 @@
+"""The rows that a model keeps to judge its own errors by. There are never many, however large the data."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+
+from gpucg.model.functions import Function
+from gpucg.runtime.records import Axes
+from gpucg.uncertainty import intervals, probabilities
+from gpucg.uncertainty.intervals import Intervals, Known, Sites
+from gpucg.uncertainty.probabilities import Probabilities
+from gpucg_kernels.arrays import Array, is_sparse, namespace
+from gpucg_kernels.threads import serial_blas
+
+MOST_FEATURES = 256
+"""Among more, the second fit would not find those that set the noise."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """For a classifier. The rows are those of its residuals."""
+
+    indicators: Annotated[Array, Axes("ht")]
+    weights: Annotated[Array, Axes("h")]
+    shares: Annotated[Array, Axes("c")]
+    """Of each class among all the training rows."""
+
+    def probabilities(self, residuals: Array) -> Probabilities:
+        return probabilities.calibrate(self.indicators - residuals, self.indicators, self.weights, self.shares)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """For a regressor: the held-out rows of its residuals, and then some others of its training rows."""
+
+    predictions: Annotated[Array, Axes("ht")]
+    """Of the held-out rows, each by its own fold, less the offset."""
+    folds: Annotated[Array, Axes("h")]
+    others: Annotated[Array, Axes("o")]
+    """Their numbers among the function's points."""
+    weights: Annotated[Array, Axes("e")]
+    parts: Annotated[Array, Axes("e")]
+    """Rows that are related, by a group or by their order, are in the same one of a few parts."""
+    tuned: float
+    """How many numbers were tuned on the folds, for each training row."""
+    X: Annotated[Array, Axes("ed")] = None
+    """None under a precomputed kernel."""
+
+    def intervals(self, function: Function, residuals: Array, backend: str) -> list[Intervals]:
+        """For each target."""
+        predictions, variances = self.predictions, np.zeros(residuals.shape)
+        noise = np.abs(residuals).max(axis=0) ** 2  # any unit will do where there is no variance
+        if self.X is not None:
+            noise = function.noise(backend)
+            for fold in np.unique(self.folds):
+                rows = np.flatnonzero(self.folds == fold)
+                variances[rows] = function.variance(self.X[rows], backend, int(fold), quick=True)
+        if len(self.others):
+            pairs = zip((predictions, residuals, variances), function.left_out(self.others, backend), strict=True)
+            predictions, residuals, variances = map(np.concatenate, pairs)
+        sites = _by_target(self.X, predictions, variances)
+        known = [
+            Known(at, own, self.weights, self.parts, self.folds) for at, own in zip(sites, residuals.T, strict=True)
+        ]
+        with serial_blas():
+            return [intervals.calibrate(*pair, self.tuned) for pair in zip(known, noise, strict=True)]
+
+    def sites(self, function: Function, X: Array, predictions: Array, backend: str) -> list[Sites]:
+        """New rows, as each target's intervals take them."""
+        if self.X is None:
+            return _by_target(None, predictions, namespace(X).zeros(predictions.shape))
+        return _by_target(X, predictions, function.variance(X, backend, quick=True))
+
+
+def _by_target(X: Array | None, predictions: Array, variances: Array) -> list[Sites]:
+    features = None
+    if X is not None and X.shape[1] <= MOST_FEATURES:
+        features = (X.toarray() if is_sparse(X) else X).astype(float)
+    return [Sites(*pair, features) for pair in zip(predictions.T, variances.T, strict=True)]

@@ -1,0 +1,151 @@
+"""A fitted kernel expansion, read as the mean of a Gaussian process.
+
+Its covariance is amplitude · k and its noise has the variance amplitude · ridge. The mean depends only on the ridge.
+The amplitude is the one at which leave-one-out residuals are as large as the process expects.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from gpucg.data.rows import Sample
+from gpucg.metric.ridge import USUAL_BLOCKS, estimate_ridge
+from gpucg.operators.protocols import Kernel
+from gpucg.runtime.records import Axes
+from gpucg.uncertainty.variance import EXACT_ROWS, ExactVariance, Variance, conditioned
+from gpucg.uncertainty.weighting import counted, priority_sample
+from gpucg_kernels.arrays import Array, namespace, to_host
+
+PROBED_ROWS = 512
+"""The amplitude is judged on this many."""
+SMALLEST_RIDGE = 1e-8
+
+
+@dataclass(frozen=True)
+class Observations:
+    """The rows that an expansion was fitted to, on the host."""
+
+    targets: Annotated[Array, Axes("rt")]
+    """Less their offset."""
+    ridges: Annotated[Array, Axes("t")]
+    """0 for a fit that had none."""
+    excluded: Annotated[Array, Axes("fr")]
+    """1 where a fold did not train on a row."""
+    weights: Annotated[Array, Axes("r")] = None
+    """They add up to the number of rows that were fitted."""
+    points: Annotated[Array, Axes("rp")] = None
+    """Only if the expansion's points are not its rows. These are then a sample of the rows."""
+
+    @property
+    def interpolates(self) -> bool:
+        """Whether a ridge is so small that an approximate variance cannot give leave-one-out residuals."""
+        return bool(((self.ridges > 0) & (self.ridges < SMALLEST_RIDGE)).any())
+
+
+class LeftOut(NamedTuple):
+    """What a fit without a row would make of it. Each is (rows, targets), on the host."""
+
+    predictions: Array
+    residuals: Array
+    variances: Array
+
+
+class Posterior:
+    def __init__(
+        self, kernel: Kernel, seen: Observations, points: Array, coefficients: Array, mean: Callable[[Array], Array]
+    ) -> None:
+        """`points` are those of the rows `seen`, on the device that is to compute. `mean` maps points to values."""
+        self.kernel, self.seen, self.points, self.coefficients, self.mean = kernel, seen, points, coefficients, mean
+        self.xp = namespace(points)
+        self.weights = np.ones(len(seen.targets)) if seen.weights is None else seen.weights
+        self.rows = counted(self.weights)
+        self.ridges = np.array([ridge or self._suitable_ridge(target) for target, ridge in enumerate(seen.ridges)])
+        self._variances: dict[float, Variance] = {}
+
+    @cached_property
+    def noise(self) -> Array:
+        """Each target's variance, on the host."""
+        return self._amplitudes * self._usual_ridges
+
+    def variance(self, x: Array, fold: int | None, quick: bool) -> Array:
+        """(rows, targets). With a `fold`, it is given only the rows that the fold trained on."""
+        if fold is not None and self.seen.excluded[fold, self.rows].all():
+            unit = self.kernel.diagonal(x)[:, None]
+        else:
+            unit = self._by_ridge(lambda variance: variance.at(x, quick), fold)
+        return unit * self.xp.asarray(self._amplitudes)
+
+    def left_out(self, rows: Array) -> LeftOut:
+        residuals, variances = self._left_out(rows, quick=True)
+        return LeftOut(self.seen.targets[rows] - residuals, residuals, variances * self._amplitudes)
+
+    @cached_property
+    def _usual_ridges(self) -> Array:
+        """For a row of the usual weight. The ridges go with weights whose mean is 1 with the absent rows."""
+        return self.ridges * len(self.rows) / len(self.weights)
+
+    @cached_property
+    def _amplitudes(self) -> Array:
+        if self.seen.interpolates or not self.seen.ridges.all():
+            return np.array([self._own_amplitude(target) for target in range(len(self.ridges))])
+        # Rows with large residuals make most of the mean, so they are the likeliest to be probed.
+        weights = self.weights[self.rows]
+        if self.seen.points is None:
+            sizes = np.abs(self.coefficients.T[self.rows] / weights[:, None])
+        else:
+            sizes = np.abs(self._misfits(self.rows))
+        squares = (sizes / np.maximum(sizes.max(axis=0), np.finfo(float).tiny)) ** 2
+        shares = (squares / np.maximum(squares.mean(axis=0), 1 / len(squares))).mean(axis=1)
+        probed, repeats = priority_sample(weights * (shares + 0.25), PROBED_ROWS)
+        residuals, variances = self._left_out(self.rows[probed], quick=False)
+        return (repeats * weights[probed] / weights.sum()) @ (residuals**2 / (variances + self._usual_ridges))
+
+    def _own_amplitude(self, target: int) -> float:
+        """From the process's own residuals, on a sample. A fit without a ridge is not quite the process's mean."""
+        drawn, repeats = priority_sample(self.weights[self.rows], EXACT_ROWS)
+        rows, xp = self.rows[drawn], self.xp
+        weights = self.weights[rows]
+        exact = ExactVariance(self.kernel, self.points[xp.asarray(rows)], xp.asarray(self.ridges[target] / weights))
+        residuals = to_host(exact.left_out_residuals(xp.asarray(self.seen.targets[rows, target])))
+        variances = to_host(exact.left_out(xp.arange(len(rows)), quick=False)) + self._usual_ridges[target]
+        return float(np.average(residuals**2 / variances, weights=weights * repeats))
+
+    def _left_out(self, rows: Array, quick: bool) -> tuple[Array, Array]:
+        """Residuals, and variances at amplitude 1."""
+        places = self.xp.asarray(np.searchsorted(self.rows, rows))
+        variances = to_host(self._by_ridge(lambda variance: variance.left_out(places, quick), None))
+        if self.seen.points is None:  # a row moves its own prediction by its coefficient times that variance
+            return self._misfits(rows) + self.coefficients.T[rows] * variances, variances
+        leverage = np.median(variances / (variances + self._usual_ridges), axis=0)
+        most_leverage = self.coefficients.shape[1] / self.weights.sum()  # each centre is one degree of freedom at most
+        return self._misfits(rows) / (1 - np.minimum(leverage, most_leverage)), variances
+
+    def _misfits(self, rows: Array) -> Array:
+        return self.seen.targets[rows] - to_host(self.mean(self.points[self.xp.asarray(rows)]))
+
+    def _by_ridge(self, function: Callable[[Variance], Array], fold: int | None) -> Array:
+        """A column for each target. Those with one ridge share the work."""
+        ridges, places = np.unique(self.ridges, return_inverse=True)
+        columns = [function(self._conditioned(ridge, fold)) for ridge in ridges]
+        return self.xp.stack(columns, axis=1)[:, self.xp.asarray(places)]
+
+    def _conditioned(self, ridge: float, fold: int | None) -> Variance:
+        if fold is None and ridge in self._variances:
+            return self._variances[ridge]
+        rows = self.rows if fold is None else self.rows[self.seen.excluded[fold, self.rows] == 0]
+        variance = conditioned(
+            self.kernel, self.points[self.xp.asarray(rows)], self.xp.asarray(ridge / self.weights[rows])
+        )
+        if fold is None:  # a fold's is needed only once
+            self._variances[ridge] = variance
+        return variance
+
+    def _suitable_ridge(self, target: int) -> float:
+        """Stopping early stands in for a ridge. This is the one that the other solvers would take."""
+        rows, xp = self.rows, self.xp
+        y, weights = self.seen.targets[rows, target, None], self.weights[rows]
+        sample = Sample(self.points[xp.asarray(rows)], xp.asarray(y / (np.abs(y).max() or 1)), xp.asarray(weights))
+        return estimate_ridge(self.kernel, sample, len(rows), "float64", 0, None, USUAL_BLOCKS).value

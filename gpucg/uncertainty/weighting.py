@@ -1,0 +1,40 @@
+"""Samples and quantiles of weighted rows. A weight says how often such a row occurs."""
+
+import numpy as np
+
+from gpucg_kernels.arrays import Array
+
+NEGLIGIBLE = 1e-6
+"""A row with less than this fraction of the mean weight counts as absent."""
+
+
+def counted(weights: Array) -> Array:
+    """The positions of the rows that are not absent."""
+    return np.flatnonzero(weights > NEGLIGIBLE * weights.mean())
+
+
+def priority_sample(importance: Array, count: int) -> tuple[Array, Array]:
+    """Up to `count` sorted positions, drawn by importance, and how many rows each stands for."""
+    if len(importance) <= count:
+        return np.arange(len(importance)), np.ones(len(importance))
+    priority = importance / (1 - np.random.default_rng(0).random(len(importance)))
+    order = np.argpartition(-priority, count)
+    drawn = np.sort(order[:count])
+    return drawn, np.maximum(1, priority[order[count]] / importance[drawn])
+
+
+def check_coverage(coverage: float, rows: int) -> None:
+    if not 0 < coverage < 1:
+        raise ValueError(f"coverage={coverage!r} must lie between 0 and 1")
+    if not rows:
+        raise ValueError("Intervals need held-out rows. Fit with stopping='auto', or set cv=.")
+    if (rows + 1) * coverage > rows + 1e-9:
+        raise ValueError(f"{rows} held-out rows support a coverage of at most {rows / (rows + 1):.4g}")
+
+
+def conformal_quantile(scores: Array, weights: Array, coverage: float) -> float:
+    """The score that a new row stays within with that probability. With equal weights, the ⌈(n + 1)·coverage⌉-th."""
+    order = np.argsort(scores)
+    shares = np.cumsum(weights[order]) / weights.sum()
+    new_row = (weights @ weights) / weights.sum() ** 2  # its expected share, were it one of them
+    return float(scores[order[np.searchsorted(shares, min(coverage * (1 + new_row), 1) - 1e-9)]])
