@@ -12,6 +12,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import islice, product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from bench.common import Row, Split, best_time, friedman, timed
 from bench.runner import run_parts
 from gpucg import BackendError, KernelCGRegressor, KernelOperator, diagnostics
 from gpucg.backends.devices import CUDA_BACKENDS, array_module, describe
+from gpucg.jobs.checkpoint import Checkpoint
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.formulas import PROFILES
 from gpucg_kernels.triton_build import Layout, Tile, choose_tile
@@ -210,6 +212,27 @@ def full(options: Namespace) -> Iterator[Row]:
     return _fit(options, 10**6, 6, solver="preconditioned")
 
 
+def overheads(options: Namespace) -> Iterator[Row]:
+    """The set-up and the checkpoints of a preconditioned fit at n = 1,000,000."""
+    split, steps = _friedman(options, 10**6), 3 if options.toy else 20
+
+    def seconds(stopping: int, journal: Checkpoint | None = None) -> float:
+        backend: Any = "cupy" if options.toy else "auto"
+        model = KernelCGRegressor(solver="preconditioned", stopping=stopping, cv="auto", backend=backend)
+        model.journal = journal
+        return timed(partial(model.fit, split.X, split.y))[0]
+
+    seconds(1)  # compiles
+    first, whole = seconds(1), seconds(1 + steps)
+    each = (whole - first) / steps
+    yield Row("set-up, seconds", first - each, "<= 1.5", f"beside {each:.3g} s a pass")
+    with TemporaryDirectory(dir=options.output) as folder:
+        checkpoint = Checkpoint(Path(folder), seconds=30)
+        journalled = seconds(1 + steps, checkpoint)
+        checkpoint.save()
+    yield Row("what checkpoints add to a pass", (journalled - whole) / (steps * each), "<= 0.05")
+
+
 def huge(options: Namespace) -> Iterator[Row]:
     """A default fit of make_friedman1 at n = 100,000,000."""
     return _fit(options, 10**8, 120)
@@ -232,8 +255,9 @@ def peers(options: Namespace) -> Iterator[Row]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     first = {engines: 60, products: 120, full: 90}
-    rest = {huge: 240, wide: 30, step: 45, accuracy: 120, tests: 600, keops: 45, tiles: 150, peers: 90}
-    return run_parts("gpu", __doc__, first | rest, arguments)
+    targets = {huge: 240, overheads: 60, wide: 30, step: 45}
+    rest = {accuracy: 120, tests: 600, keops: 45, tiles: 150, peers: 90}
+    return run_parts("gpu", __doc__, first | targets | rest, arguments)
 
 
 if __name__ == "__main__":

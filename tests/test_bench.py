@@ -29,7 +29,7 @@ def test_the_gpu_benchmark_runs_on_the_stand_ins(tmp_path, stand_in):
     python("-c", ON_STAND_INS, "--toy", "--output", tmp_path)
     results = json.loads((tmp_path / "gpu.json").read_text())
     assert list(results)[:3] == ["engines", "products", "full"]
-    assert len(results) == 11
+    assert len(results) == 12
     assert all(part["rows"] for part in results.values())
 
 
