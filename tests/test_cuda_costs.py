@@ -10,8 +10,14 @@ from gpucg.backends.guard import Product
 from gpucg.jobs import checkpoint
 from gpucg.jobs.checkpoint import Checkpoint
 from gpucg.operators import preconditioner
+from gpucg.operators.geometry import Geometry
+from gpucg.operators.landmarks import PivotedCholesky
+from gpucg.operators.lazy import LazyKernel
+from gpucg.operators.leaves import split_into_leaves
 from gpucg.operators.linalg import inverse_cholesky
+from gpucg.runtime.communicator import Communicator
 from gpucg.solvers import projected
+from gpucg_kernels.formulas import matern32
 from gpucg_kernels.triton_engine import TritonEngine
 from tests.reference import problem, relative
 from tests.standins.machine import counting
@@ -45,6 +51,20 @@ def test_the_preconditioner_is_built_in_float32_unless_that_fails(stand_in, monk
     assert set(built) == ({"float32", "float64"} if indefinite else {"float32"})
     assert model.n_passes_ == expected.n_passes_
     assert relative(model.predict(Xt), expected.predict(Xt)) < 1e-3
+
+
+def test_a_batch_of_leaves_takes_few_launches_and_brings_only_flags_to_the_host(stand_in, random):
+    """A million rows make about 64 such batches."""
+    x = stand_in.asarray(random.standard_normal((2000, 3)))
+    kernel = LazyKernel(matern32, Geometry(np.zeros(3), np.ones(3), np.ones(3)))
+    pivoting, leaves = PivotedCholesky(kernel, x, 1e-6, 0), split_into_leaves(x, 640)
+    pivoting.extend(300)
+    recipe = preconditioner.Recipe(kernel, x, pivoting.landmarks(), 0.1, "float32")
+    with counting() as counts:
+        preconditioner.SplitPreconditioner(recipe, stand_in.ones((2, 2000)), leaves, Communicator())
+    assert counts["launches"] < 200
+    assert counts["downloads"] < 10
+    assert counts["downloaded_bytes"] < 100
 
 
 def journalled_fit(folder, steps, X, y):

@@ -83,11 +83,22 @@ def test_a_fit_is_done_on_the_device_that_holds_the_data(stand_in, solver):
     with stand_in.cuda.Device(1):
         X, y, points = map(stand_in.asarray, (X, y, Xt))
     model = KernelCGRegressor(backend="cupy", solver=solver).fit(X, y)
-    results = [model.predict(points), *model.staged_predict(points)]
+    results = [model.predict(points), *model.staged_predict(points), *model.predict_interval(points, coverage=0.5)]
+    results += [*model.predict(points, return_std=True), model.predict_gradient(points)]
     assert {result.device.id for result in results} == {1}
     assert rmse(results[0].get(), truth) < 0.35
     assert np.array_equal(model.predict(Xt), results[0].get())
     assert stand_in.cuda.Device().id == 0
+
+
+def test_a_classifier_answers_on_the_device_that_holds_the_data(stand_in):
+    X, y, Xt, truth = problem(120)
+    with stand_in.cuda.Device(1):
+        X, labels, points = map(stand_in.asarray, (X, y > 0, Xt))
+    model = KernelCGClassifier(backend="cupy", lengthscale=2).fit(X, labels)
+    results = [method(points) for method in (model.predict, model.predict_proba, model.decision_function)]
+    assert {result.device.id for result in results} == {1}
+    assert np.mean(results[0].get() == (truth > 0)) > 0.85
 
 
 def test_the_theorems_and_the_classifier_run_on_device_arrays(cupy):
