@@ -59,11 +59,6 @@ def test_length_scales_cope_with_useless_columns(random):
     assert rmse(model.predict(widened(Xt)), truth) < 0.15
 
 
-def test_length_scales_are_shared_where_there_are_too_many(random):
-    X = random.standard_normal((100, 300))
-    assert np.ptp(np.log(KernelCGRegressor().fit(X, X.sum(axis=1)).lengthscale_)) < 1e-9
-
-
 def test_length_scales_see_a_target_too_fast_for_a_uniform_subsample(random):
     X = random.uniform(size=(9000, 2))
     y = np.sin(100 * X[:, 0]) * np.sin(100 * X[:, 1])
@@ -99,7 +94,11 @@ def test_kernel_auto_follows_the_smoothness_of_the_target(random):
     X = np.sort(random.uniform(size=(600, 1)), axis=0)
     rough = np.cumsum(random.standard_normal(600) * np.sqrt(np.diff(X[:, 0], prepend=0)))
     assert KernelCGRegressor("auto").fit(X, rough).kernel_ == "matern12"
-    assert KernelCGRegressor("auto").fit(*problem(600, noise=0.02)[:2]).kernel_ in ("gaussian", "cauchy", "matern52")
+    assert KernelCGRegressor("auto").fit(*problem(600, noise=0.02)[:2]).kernel_.split(" + ")[0] in (
+        "gaussian",
+        "cauchy",
+        "matern52",
+    )
 
 
 def test_each_target_has_its_own_stop(random):

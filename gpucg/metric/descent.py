@@ -1,4 +1,4 @@
-"""Improve hyperparameters by stochastic gradient descent on the leave-one-out error of fresh blocks of neighbours."""
+"""Improve hyperparameters by stochastic gradient descent on fresh blocks of neighbours."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +10,12 @@ import numpy as np
 
 from gpucg.data.rows import Sample
 from gpucg.metric.adam import Adam, Rate
-from gpucg.metric.hyperparameters import Evaluation, Hyperparameters
-from gpucg.metric.neighbours import LEAST_FREEDOM, Neighbours
+from gpucg.metric.hyperparameters import LEVELS, Evaluation, Hyperparameters, Usual
+from gpucg.metric.neighbours import Neighbours, least_spread
 from gpucg.metric.ridge import least_learned_ridge
+from gpucg.metric.terms import Values
+from gpucg.metric.warps import KINK_ERROR
 from gpucg_kernels.arrays import on_device
-from gpucg_kernels.formulas import Profile
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 """Calls a function on each item, perhaps on several threads or processes."""
@@ -26,14 +27,31 @@ class Flexibility(IntEnum):
     FULL = 2
 
 
-RATES = {Flexibility.SHARED: {"shared": Rate(0.06), "ridge": Rate(0.18)}}
-RATES[Flexibility.PER_FEATURE] = RATES[Flexibility.SHARED] | {"gains": Rate(0.12, pooling=0.1)}
-RATES[Flexibility.FULL] = RATES[Flexibility.PER_FEATURE] | {"mixing": Rate(0.036, 1.0), "slopes": Rate(0.08, 1.0)}
-REGROUPINGS = 8
-"""How often in a descent the neighbours are found again, under the geometry so far."""
-MEMORY = 0.8
-"""The weight of the past in the running means of the error and the degrees of freedom."""
-WIDENING = 1.15
+RATES = {
+    "ridge": Rate(0.18),
+    "weight": Rate(0.12),
+    "shared": Rate(0.06),
+    "gains": Rate(0.12, pooling=0.1),
+    "bends": Rate(0.08, pooling=1.0),
+    "mixing": Rate(0.036, pooling=1.0),
+}
+PRIORS = {"gains": 0.7, "bends": 0.25, "mixing": 0.15}
+"""Standard deviations: of the gains about their mean, of each bend, and of the length of each row of the mixing."""
+ADAPT = 1.0
+ROWS_PER_FEATURE = 4
+LIKELIHOOD_ROWS = 1000
+"""With this many rows the likelihood is half of the loss. It overfits less than the leave-one-out error, but it
+trusts a model that suits classes and heavy tails badly, so its share fades as the rows grow."""
+FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 160, 256
+FEWEST_EVALUATIONS, MOST_EVALUATIONS, ROWS_PER_EVALUATION = 60, 600, 12
+PAIRED_ROWS = 2048
+"""Past this, blocks are large enough to repay a thread, and a step takes two."""
+DEVICE_BLOCKS, DEVICE_STEPS = 16, 0.4
+"""A GPU's time goes on launches, so it takes more blocks in a step and a share of the steps."""
+REGROUPING_STEPS = 30
+"""How often the neighbours are found again, under the geometry so far."""
+PREFERENCE = 3
+"""A spread is drawn in proportion to its error to the minus this power: the full fit is like the one that does best."""
 MOST_RIDGE = 100
 
 
@@ -42,43 +60,82 @@ class Descent:
     rows: int
     """In the whole fit."""
     block_rows: int
-    steps: int
+    steps: float
+    """In a whole search."""
     batches: int
-    """Of blocks, in each step."""
+    """In each step, each on a thread of its own."""
+    blocks: int
+    """In each batch."""
+    spreads: tuple[float, ...]
+    """A block is drawn from so many times as many neighbours as it has rows. The widest draws from all rows."""
     seed: int
     map: Map
 
-    def __call__(
-        self, profile: Profile, sample: Sample, current: Hyperparameters, flexibility: Flexibility
-    ) -> Hyperparameters:
-        adam = Adam(RATES[flexibility])
-        usual_error = usual_freedom = 0.0
-        for step in range(self.steps):
-            if step % (self.steps // REGROUPINGS + 1) == 0:
-                neighbours = Neighbours(current.geometry()(sample.x))
-            evaluate = partial(self._evaluate, profile, sample, current, neighbours, step)
-            errors, freedoms, gradients = zip(*self.map(evaluate, range(self.batches)), strict=True)
-            past = MEMORY if step else 0.0
-            usual_error = past * usual_error + (1 - past) * sum(errors)
-            usual_freedom = past * usual_freedom + (1 - past) * float(np.mean(freedoms))
-            gradient = {name: sum(each[name] for each in gradients) / max(usual_error, 1e-300) for name in adam.rates}
-            pace = min(1, 2 * (1 - step / self.steps))  # it falls to zero over the second half
-            values = adam.step(current.values, gradient, pace)
-            least = least_learned_ridge(self.rows, usual_freedom)
-            values["ridge"] = values["ridge"].clip(np.log(least), np.log(MOST_RIDGE))
-            current = replace(current, values=values, spread=self._spread(current.spread, usual_freedom, len(sample)))
+    @classmethod
+    def suited_to(cls, sample: Sample, rows: int, effort: float, seed: int, map: Map) -> "Descent":
+        size = len(sample)
+        block_rows = int(np.clip(32 * round(size**0.25), FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS))
+        batches, blocks = 2 if size > PAIRED_ROWS else 1, 1
+        steps = effort * min(FEWEST_EVALUATIONS + size / ROWS_PER_EVALUATION, MOST_EVALUATIONS) / batches
+        if on_device(sample.x) and size > PAIRED_ROWS:
+            steps, batches, blocks = DEVICE_STEPS * steps, 1, DEVICE_BLOCKS
+        least = least_spread(sample, block_rows)
+        spreads = np.geomspace(least, max(least, size / block_rows + 1), LEVELS)
+        return cls(rows, block_rows, steps, batches, blocks, tuple(spreads.tolist()), seed, map)
+
+    def __call__(self, sample: Sample, current: Hyperparameters, share: float, pace: float = 1.0) -> Hyperparameters:
+        """Take that `share` of the steps."""
+        steps = round(share * self.steps)
+        random, usual = np.random.default_rng((self.seed, steps)), dict[int, Usual]()
+        adams = [Adam({name: RATES[name] for name in values}) for values in current.values]
+        for step in range(steps):
+            if step % REGROUPING_STEPS == 0:
+                neighbours = Neighbours(sample, current.points(sample.x))
+            draws = range(step * self.batches, (step + 1) * self.batches)
+            levels = [_level(draw, current.shares, random) for draw in draws]
+            evaluate = partial(self._evaluate, current, neighbours, usual, steps)
+            found = self.map(evaluate, list(zip(draws, levels, strict=True)))
+            usual |= {level: each.usual for level, each in zip(levels, found, strict=True)}
+            slowing = min(1, 2 * (1 - step / steps))  # it falls to zero over the second half
+            values = [
+                adam.step(
+                    own, _gradient(own, gradients, neighbours.groups or len(sample), usual[0].error), pace * slowing
+                )
+                for adam, own, *gradients in zip(adams, current.values, *(each.gradient for each in found), strict=True)
+            ]
+            current = current.with_values(values)
+            ridge = float(np.clip(current.ridge, least_learned_ridge(self.rows, usual[0].freedom), MOST_RIDGE))
+            current = replace(current, ridge=ridge, shares=_shares(usual))
         return current
 
-    def _spread(self, spread: float, freedom: float, rows: int) -> float:
-        if freedom < LEAST_FREEDOM:
-            spread *= WIDENING
-        elif freedom > 2 * LEAST_FREEDOM:
-            spread /= WIDENING
-        return max(1, min(spread, rows / self.block_rows + 1))
-
     def _evaluate(
-        self, profile: Profile, sample: Sample, current: Hyperparameters, near: Neighbours, step: int, batch: int
+        self, current: Hyperparameters, near: Neighbours, usual: dict[int, Usual], key: int, item: tuple[int, int]
     ) -> Evaluation:
-        count = 8 if on_device(sample.x) and len(sample) > 8 * self.block_rows else 1
-        rows = near.blocks((self.seed, step, batch), count, self.block_rows, current.spread)
-        return current.evaluate(profile, sample[rows])
+        draw, level = item
+        blocks = near.blocks((self.seed, key, draw), self.blocks, self.block_rows, self.spreads[level])
+        return current.evaluate(blocks, usual.get(level), LIKELIHOOD_ROWS / (LIKELIHOOD_ROWS + len(near.sample)))
+
+
+def _level(draw: int, shares: tuple[float, ...], random: np.random.Generator) -> int:
+    """Every other block is of nearest neighbours, since only they can show that a target has finer detail."""
+    return int(random.choice(LEVELS, p=2 * np.array(shares) - np.eye(LEVELS)[0])) if draw % 2 else 0
+
+
+def _shares(usual: dict[int, Usual]) -> tuple[float, ...]:
+    errors = np.array([usual.get(level, usual[0]).error for level in range(LEVELS)])
+    merits = (errors.min() / errors) ** PREFERENCE
+    return tuple(((np.eye(LEVELS)[0] + merits / merits.sum()) / 2).tolist())
+
+
+def _gradient(values: Values, gradients: list[Values], rows: int, error: float) -> Values:
+    """The batches' mean, with a pull towards a simpler geometry that fades as the rows grow."""
+    total = {name: sum(each[name] for each in gradients) / len(gradients) for name in values}
+    for name in PRIORS.keys() & values.keys():
+        deviation = values[name] - values[name].mean() if name == "gains" else values[name]
+        variance = PRIORS[name] ** 2 / (len(deviation) if name == "mixing" else 1)
+        variance *= rows / (rows + ROWS_PER_FEATURE * deviation.shape[-1])
+        variance += ADAPT * np.mean(deviation**2)
+        if name == "bends":
+            variance *= error / (error + KINK_ERROR)
+        total[name] = total[name] + deviation / (variance * rows)
+    return total

@@ -1,90 +1,131 @@
-"""The numbers that define a geometry and its ridge, in the form in which they are learned, with their gradient."""
+"""The numbers that define a kernel and its ridge, in the form in which they are learned, with their gradient."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from gpucg.data.rows import Sample
-from gpucg.metric.leave_one_out import LeaveOneOut
-from gpucg.operators.geometry import Geometry, Warp
+from gpucg.metric.leave_one_out import BlockFit
+from gpucg.metric.neighbours import Blocks
+from gpucg.metric.terms import Term, Values
+from gpucg.operators.geometry import Geometry
+from gpucg.operators.sums import Part, weighted_sum
 from gpucg_kernels.arrays import Array, to_host
-from gpucg_kernels.formulas import Profile
+from gpucg_kernels.formulas import is_radial
 
-STRETCHES = 8
-"""Pieces in each feature's warp."""
+LEVELS = 3
+"""Of spread, from blocks of nearest neighbours to blocks of random rows."""
+MEMORY = 0.9
+"""The weight of the past in what is `Usual`."""
+FLOAT32_RIDGE = 1e-3
+"""Above this fraction of k(x, x), float32 inverts a block to about a percent, which is far below the sampling noise."""
+
+
+class Usual(NamedTuple):
+    error: float
+    """The blocks' mean squared leave-one-out residual."""
+    variance: float
+    """The factor on their kernel that makes their targets likeliest."""
+    freedom: float
+    """Their degrees of freedom per row."""
 
 
 class Evaluation(NamedTuple):
-    error: float
-    """The blocks' sum of squared leave-one-out residuals."""
-    freedom: float
-    """Their degrees of freedom per row."""
-    gradient: dict[str, Array]
-    """Of half that error."""
+    usual: Usual
+    gradient: list[Values]
+    """Of the loss, laid out as `Hyperparameters.values` is."""
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """They apply to standardised features."""
-
-    values: dict[str, Array]
-    """Logarithms of the `shared` and per-feature `gains`, which are inverse length scales, of the `ridge`, as a
-    fraction of k(x, x), and of the warp's `slopes`; and the `mixing` less the identity."""
-    quantiles: Array | None = None
-    """The ends of the warp's stretches."""
-    spread: float = 1.0
-    """A block is drawn from this many times as many neighbours as it has rows."""
-
-    @classmethod
-    def start(cls, lengthscale: Array, ridge: float) -> "Hyperparameters":
-        return cls({"shared": np.zeros(1), "ridge": np.log([ridge]), "gains": -np.log(lengthscale)})
+    terms: tuple[Term, ...]
+    ridge: float
+    """As a fraction of k(x, x)."""
+    shares: tuple[float, ...] = (1.0, 0.0, 0.0)
+    """Of the blocks, at each of the `LEVELS`."""
 
     @property
-    def ridge(self) -> float:
-        return float(np.exp(self.values["ridge"][0]))
+    def weights(self) -> Array:
+        return softmax([term.values["weight"][0] for term in self.terms])
 
-    def with_values(self, **values: Array) -> "Hyperparameters":
-        return replace(self, values=self.values | values)
+    @property
+    def values(self) -> list[Values]:
+        return [{"ridge": np.log([self.ridge])}, *(term.values for term in self.terms)]
 
-    def with_warp(self, x: Array) -> "Hyperparameters":
-        """The same geometry, with a warp and a mixing that do nothing yet."""
-        quantiles = np.quantile(to_host(x[:4096]), np.linspace(0, 1, STRETCHES + 1), axis=0)
-        features = x.shape[1]
-        flat = self.with_values(mixing=np.zeros((features, features)), slopes=np.zeros((STRETCHES, features)))
-        return replace(flat, quantiles=quantiles)
+    def with_values(self, values: Sequence[Values]) -> "Hyperparameters":
+        terms = tuple(term.with_values(**own) for term, own in zip(self.terms, values[1:], strict=True))
+        return replace(self, terms=terms, ridge=float(np.exp(values[0]["ridge"][0])))
 
-    def geometry(self) -> Geometry:
-        lengthscale = np.exp(-self.values["gains"] - self.values["shared"])
-        plain = Geometry(np.zeros_like(lengthscale), np.ones_like(lengthscale), lengthscale)
-        if self.quantiles is None:
-            return plain
-        warp = Warp(self.quantiles[:-1], np.exp(self.values["slopes"]))
-        return replace(plain, warp=warp, mixing=np.eye(len(lengthscale)) + self.values["mixing"])
+    def with_first(self, term: Term) -> "Hyperparameters":
+        return replace(self, terms=(term, *self.terms[1:]))
 
-    def normalised_geometry(self) -> Geometry:
-        """The same map, in which the length scales take over the typical slope and the lengths of the mixing's rows."""
-        geometry = self.geometry()
-        if geometry.warp is None or self.quantiles is None:
-            return geometry
-        in_use = (np.diff(self.quantiles, axis=0) > 0) + 1e-9
-        typical = np.average(geometry.warp.slopes, axis=0, weights=in_use)
-        lengths = np.linalg.norm(geometry.mixing, axis=1)
-        return replace(
-            geometry,
-            lengthscale=geometry.lengthscale / (typical * lengths),
-            warp=replace(geometry.warp, slopes=geometry.warp.slopes / typical),
-            mixing=geometry.mixing / lengths[:, None],
-        )
+    def without(self, start: Geometry) -> "Hyperparameters | None":
+        """Less the term that has that start, unless it is the last radial one. The rest keep their ridge."""
+        kept = np.array([term.start is not start for term in self.terms])
+        terms = tuple(compress(self.terms, kept))
+        if not any(is_radial(term.profile) for term in terms):
+            return None
+        return replace(self, terms=terms, ridge=self.ridge / float(self.weights[kept].sum()))
 
-    def evaluate(self, profile: Profile, blocks: Sample) -> Evaluation:
-        geometry, x = self.geometry(), blocks.x.reshape(-1, blocks.x.shape[-1])
-        fit = LeaveOneOut(profile, replace(blocks, x=geometry(x).reshape(blocks.x.shape)), self.ridge)
-        by_point, by_ridge = fit.gradient()
-        by_geometry = geometry.gradient(x, by_point.reshape(x.shape))
-        by_gains = to_host(by_geometry.log_gains)
-        gradient = {"shared": by_gains.sum(keepdims=True), "ridge": to_host(by_ridge)[None], "gains": by_gains}
-        if geometry.warp is not None:
-            gradient["slopes"] = to_host(by_geometry.slopes) * geometry.warp.slopes
-            gradient["mixing"] = to_host(by_geometry.mixing) * (1 - np.eye(x.shape[1]))  # the gains are the diagonal
-        return Evaluation(float(fit.squares.sum()), float(fit.freedom.mean()), gradient)
+    def mean_diagonal(self, x: Array) -> float:
+        """The mean k(x, x) in the ridge's unit. Only a linear part moves it from 1."""
+        kernel = weighted_sum(self.parts())
+        return 1.0 if kernel.stationary else float(kernel.diagonal(kernel.points(x)).mean())
+
+    def parts(self) -> tuple[Part, ...]:
+        pairs = zip(self.weights, self.terms, strict=True)
+        return tuple(Part(float(weight), term.profile, term.normalised_geometry()) for weight, term in pairs)
+
+    def points(self, x: Array) -> Array:
+        """Those among which to look for neighbours."""
+        return weighted_sum([part for part in self.parts() if is_radial(part.profile)]).points(x)
+
+    def fit(self, blocks: Blocks) -> BlockFit:
+        return self._fit(blocks)[0]
+
+    def evaluate(self, blocks: Blocks, usual: Usual | None = None, likelihood: float = 0.0) -> Evaluation:
+        """The loss is half the log of the error, mixed with that share of the negative log `likelihood` of a row.
+
+        One block's own error and variance would be too noisy to divide by, so they only update the `usual` ones.
+        """
+        fit, grams, gradients = self._fit(blocks)
+        latest = np.array([fit.error, fit.variance, fit.freedom])
+        usual = Usual(*(latest if usual is None else MEMORY * np.array(usual) + (1 - MEMORY) * latest).tolist())
+        by_entry = fit.gradient(usual.error, usual.variance, likelihood)
+        by_ridge = to_host((by_entry.diagonal(0, 1, 2) * fit.ridges).sum())
+        by_weight = np.array([float(by_entry.ravel() @ gram.ravel()) for gram in grams])
+        by_weight -= self.weights @ by_weight  # the weights keep a sum of 1
+        by_terms = [
+            {name: weight * value for name, value in (gradient(by_entry) | {"weight": own[None]}).items()}
+            for weight, gradient, own in zip(self.weights, gradients, by_weight, strict=True)
+        ]
+        return Evaluation(usual, [{"ridge": by_ridge[None]}, *by_terms])
+
+    def _fit(
+        self, blocks: Blocks, dtype: str = ""
+    ) -> tuple[BlockFit, Sequence[Array], Sequence[Callable[[Array], Values]]]:
+        dtype = dtype or ("float32" if self.ridge > FLOAT32_RIDGE * float(blocks.weight.max()) else "float64")
+        grams, gradients = zip(*(term.gram(blocks.x, dtype) for term in self.terms), strict=True)
+        total = grams[0] * float(self.weights[0])
+        for weight, gram in zip(self.weights[1:], grams[1:], strict=True):
+            total += float(weight) * gram
+        try:
+            return BlockFit(total, blocks, self.ridge * self._kappa), grams, gradients
+        except np.linalg.LinAlgError:
+            if dtype == "float64":
+                raise
+            return self._fit(blocks, "float64")
+
+    @property
+    def _kappa(self) -> float:
+        """k(x, x), which only the user's own profile can move from 1."""
+        profile = self.terms[0].profile
+        return float(profile(np.zeros(1), np)[0])
+
+
+class Trial(NamedTuple):
+    error: float
+    hyperparameters: Hyperparameters

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucg.data.rows import Sample
+from gpucg.metric.neighbours import Blocks
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
 from gpucg_kernels.arrays import Array, namespace, to_host
-from gpucg_kernels.dense import squared_distances
-from gpucg_kernels.formulas import Profile
-from gpucg_kernels.slopes import Slope
+from gpucg_kernels.formulas import NEGLIGIBLE
 from gpucg_kernels.threads import in_order
 
 RIDGES = np.logspace(2, -10, 49)
@@ -36,47 +35,70 @@ class RidgeCurve(NamedTuple):
         return int(np.argmax(error <= error.min() * 1.001))
 
 
-def ridge_curve(grams: Array, blocks: Sample) -> RidgeCurve:
+def ridge_curve(grams: Array, blocks: Sample, held: int = 0) -> RidgeCurve:
     """The error for every candidate ridge, from one eigendecomposition of each block's kernel matrix."""
     # Small eigenproblems are faster on the host than on a GPU.
     grams, roots = to_host(grams), np.sqrt(to_host(blocks.weight))[:, :, None]
     kappa = float(np.diagonal(grams, axis1=1, axis2=2).mean()) or 1.0
     targets = to_host(blocks.y) * roots
+    known = grams.shape[1] - held
 
     def curve(index: int) -> Array:
-        values, vectors = np.linalg.eigh(grams[index] * (roots[index] / kappa) * roots[index].T)
+        gram, y = grams[index] * (roots[index] / kappa) * roots[index].T, targets[index]
+        values, vectors = np.linalg.eigh(gram[:known, :known])
         inverse = 1 / (values.clip(0)[:, None] + RIDGES)
-        dual = vectors @ (inverse * (vectors.T @ targets[index]).T[:, :, None])
+        dual = vectors @ (inverse * (vectors.T @ y[:known]).T[:, :, None])
         residuals, freedom = left_out(dual, vectors**2 @ inverse, RIDGES)
+        if held:
+            residuals = y[known:].T[:, :, None] - gram[known:, :known] @ dual
         return np.stack([(residuals**2).mean(axis=(0, 1)), freedom.mean(axis=0)])
 
     return RidgeCurve(*np.mean(list(in_order(curve, range(len(grams)))), axis=0))
 
 
-class LeaveOneOut:
-    """The residuals of blocks at one ridge, and the gradient of their squares."""
+class BlockFit:
+    """Kernel ridge on blocks at one ridge, in the precision of their kernel matrices, which it overwrites."""
 
-    def __init__(self, profile: Profile, blocks: Sample, ridge: float) -> None:
-        xp = namespace(blocks.x)
-        self.profile, self.blocks = profile, blocks
-        self.ridges = ridge * float(profile(np.zeros(1), np)[0]) / blocks.weight
-        self.r2 = squared_distances(blocks.x, blocks.x)
-        self.gram = profile(self.r2, xp)
-        factor = inverse_cholesky(add_to_diagonal(self.gram.copy(), self.ridges))
+    def __init__(self, grams: Array, blocks: Blocks, ridge: float) -> None:
+        known, self.held = grams.shape[1] - blocks.held, blocks.held
+        y, weight = blocks.y.astype(grams.dtype), blocks.weight.astype(grams.dtype)
+        self.ridges = ridge / blocks.weight
+        factor = inverse_cholesky(add_to_diagonal(grams, self.ridges)[:, :known, :known])
         self.inverse = factor.swapaxes(1, 2) @ factor
-        self.precision = xp.diagonal(self.inverse, axis1=1, axis2=2)[:, :, None]
-        self.dual = self.inverse @ blocks.y
-        self.residuals, self.freedom = left_out(self.dual, self.precision, self.ridges[:, :, None])
-        self.squares = blocks.weight * (self.residuals**2).sum(axis=2)
+        self.precision = self.inverse.diagonal(0, 1, 2)[:, :, None]
+        self.dual = self.inverse @ y[:, :known]
+        residuals, freedom = left_out(self.dual, self.precision, self.ridges[:, :known, None])
+        if self.held:
+            self.cross, weight = grams[:, known:, :known], weight[:, known:]
+            residuals = y[:, known:] - self.cross @ self.dual
+        self.weighted = weight[:, :, None] * residuals
+        self.squares = (self.weighted * residuals).mean(axis=2)
+        means = [self.squares.mean(), (self.dual * y[:, :known]).mean(), freedom.mean()]
+        self.error, self.variance, self.freedom = (
+            to_host(namespace(grams).stack(means)).astype(float).clip(NEGLIGIBLE).tolist()
+        )
 
-    def gradient(self) -> tuple[Array, Array]:
-        """Of half the sum of `squares`, with respect to the points and to the logarithm of the ridge."""
-        xp, points = namespace(self.r2), self.blocks.x - self.blocks.x[:, :1]
-        pull = self.inverse @ (self.blocks.weight[:, :, None] * self.residuals / self.precision)
-        push = self.inverse * xp.sqrt(self.squares[:, :, None] / self.precision).swapaxes(1, 2)
-        left, right = xp.concatenate([pull, self.dual], axis=2), xp.concatenate([self.dual, pull], axis=2)
+    def gradient(self, error: float, variance: float, likelihood: float) -> Array:
+        """By the matrices' entries, of a mix of half the error over a usual `error`, and a negative log likelihood.
+
+        That is, for each row, of a Gaussian process whose covariance is `variance` times the matrix. Its share is
+        `likelihood`, unless rows are held out together: it would judge them by the neighbours that they may not use.
+        """
+        xp, targets = namespace(self.dual), self.dual.shape[2]
+        if self.held:
+            pull = xp.concatenate([self.inverse @ (self.cross.swapaxes(1, 2) @ self.weighted), -self.weighted], axis=1)
+            dual = xp.concatenate([self.dual, xp.zeros_like(self.weighted)], axis=1)
+            return _symmetric(pull / (error * targets * self.squares.size), dual)
+        of_error, of_likelihood = (1 - likelihood) / (error * self.squares.size), likelihood / (2 * self.squares.size)
+        pull = of_error * (self.inverse @ (self.weighted / self.precision)) + of_likelihood / variance * self.dual
+        push = self.inverse * xp.sqrt(of_error * self.squares[:, :, None] / self.precision).swapaxes(1, 2)
         by_entry = push @ push.swapaxes(1, 2)
-        by_entry -= left @ right.swapaxes(1, 2) / 2
-        by_ridge = (xp.diagonal(by_entry, axis1=1, axis2=2) * self.ridges).sum()
-        by_entry *= Slope(self.profile)(self.r2, xp) * (self.r2 > 0)  # a cusp has no slope at 0
-        return 4 * (by_entry.sum(axis=2, keepdims=True) * points - by_entry @ points), by_ridge
+        by_entry += of_likelihood * self.inverse
+        by_entry -= _symmetric(pull / targets, self.dual)
+        return by_entry
+
+
+def _symmetric(a: Array, b: Array) -> Array:
+    """(a bᵀ + b aᵀ) / 2"""
+    xp = namespace(a)
+    return xp.concatenate([a, b], axis=2) / 2 @ xp.concatenate([b, a], axis=2).swapaxes(1, 2)

@@ -4,28 +4,98 @@ A block of neighbours is as dense as the data, so it shows the fine structure th
 uniform subsample of the same size would not. Its error stands in for the full fit's at a tiny fraction of the cost.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms
+from gpucg.data.rows import Sample
+from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_host
 
 LEAST_FREEDOM = 1 / 16
 """A block that uses fewer degrees of freedom per row spans too little of the target to judge a length scale by."""
+FEWEST_GROUPS = 100
+"""With fewer, a block of one row from each would be too small, so whole groups are held out of it instead."""
+GROUPS_IN_A_BLOCK = 12
+HELD_SHARE = 0.25
+"""Of a block's rows, and of the groups or the time that they come from, where they are held out together."""
+EARLIEST_CUT = 0.5
+"""The least share of the time that a forecast is made from."""
+
+
+@dataclass(frozen=True)
+class Blocks(Sample):
+    held: int = 0
+    """So many rows at the end of each are predicted from the rest. With none, each row is left out in turn."""
 
 
 class Neighbours:
-    def __init__(self, points: Array) -> None:
-        self.xp = namespace(points)
-        self.points = points - points.mean(axis=0)
-        self.half_norms = squared_norms(self.points) / 2
+    """Draws blocks of `sample` that are near each other among `points`.
 
-    def blocks(self, seed: tuple[int, ...], count: int, size: int, spread: float = 1.0) -> Array:
-        """(count, size) row numbers: each block is drawn from the `spread` · `size` rows nearest a random one."""
-        xp, random, rows = self.xp, np.random.default_rng(seed), len(self.points)
-        size, reach = min(size, rows), min(int(size * spread), rows)
+    No row of a block is predicted from its own group, or from later rows if the sample has times.
+    """
+
+    def __init__(self, sample: Sample, points: Array) -> None:
+        self.sample, self.xp = sample, namespace(points)
+        self.points = (points - points.mean(axis=0)).astype(np.float32)
+        self.half_norms = squared_norms(self.points) / 2
+        group, time = (getattr(sample, name, None) for name in ("group", "time"))
+        self.group = None if group is None else np.unique(to_host(group), return_inverse=True)[1]
+        self.time = None if time is None else to_host(time).argsort().argsort()
+        self.groups = 0 if self.group is None else int(self.group.max()) + 1
+        by_group = self.groups > 1 and (self.groups < FEWEST_GROUPS or getattr(sample, "patched", False))
+        self.holds_out = by_group or (self.time is not None and len(self.time) > 1)
+
+    def blocks(self, seed: tuple[int, ...], count: int, size: int, spread: float = 1.0) -> Blocks:
+        """Each is drawn from the `spread` · `size` rows nearest a random one."""
+        random, rows = np.random.default_rng(seed), len(self.points)
+        if self.holds_out:
+            splits = [self._split(random) for _ in range(count)]
+            anchors = np.array([random.choice(np.flatnonzero(held)) for _, held in splits])
+            known, held = (
+                self._draw(random, anchors, round(share * size), spread, np.array(allowed))
+                for share, allowed in zip((1 - HELD_SHARE, HELD_SHARE), zip(*splits, strict=True), strict=True)
+            )
+            return self._take(np.concatenate([known, held], axis=1), held.shape[1])
+        anchors = random.integers(rows, size=count)
+        if self.group is None or self.groups == 1:
+            return self._take(self._draw(random, anchors, size, spread))
+        drawn = self._draw(random, anchors, size * rows // self.groups, spread)
+        firsts = [block[np.sort(np.unique(self.group[block], return_index=True)[1])] for block in drawn]
+        size = min(size, *map(len, firsts))
+        return self._take(np.array([block[:size] for block in firsts]))
+
+    def _split(self, random: np.random.Generator) -> tuple[Array, Array]:
+        """Which rows may predict, and which may be predicted."""
+        if self.time is None:
+            held = (random.permutation(self.groups) < HELD_SHARE * self.groups)[self.group]
+            return ~held, held
+        cut = int(len(self.time) * random.uniform(EARLIEST_CUT, 1 - HELD_SHARE / 2))
+        return self.time < cut, (self.time >= cut) & (self.time < cut + HELD_SHARE * len(self.time))
+
+    def _draw(
+        self, random: np.random.Generator, anchors: Array, size: int, spread: float, allowed: Array | None = None
+    ) -> Array:
+        """(anchors, at most `size`) row numbers in random order, on the host."""
+        xp, rows = self.xp, len(self.points)
+        available = rows if allowed is None else int(allowed.sum(axis=1).min())
+        size, reach = min(size, available), min(int(size * spread), available)
         if reach == rows:
-            return xp.asarray(np.stack([random.choice(rows, size, replace=False) for _ in range(count)]))
-        distances = self.half_norms - self.points[xp.asarray(random.integers(rows, size=count))] @ self.points.T
+            return np.array([random.choice(rows, size, replace=False) for _ in anchors])
+        distances = self.half_norms - self.points[xp.asarray(anchors)] @ self.points.T
+        if allowed is not None:
+            distances = xp.where(xp.asarray(allowed), distances, np.inf)
         # CuPy's partition is made for a handful of neighbours, and its sort is quick.
         order = xp.argsort(distances, axis=1) if on_device(distances) else np.argpartition(distances, reach, axis=1)
-        nearest = xp.sort(order[:, :reach], axis=1)
-        return nearest[:, xp.asarray(random.choice(reach, size, replace=False))]
+        return np.sort(to_host(order[:, :reach]), axis=1)[:, random.choice(reach, size, replace=False)]
+
+    def _take(self, rows: Array, held: int = 0) -> Blocks:
+        rows = self.xp.asarray(rows)
+        return Blocks(self.sample.x[rows], self.sample.y[rows], self.sample.weight[rows], held)
+
+
+def least_spread(sample: Sample, size: int) -> float:
+    """The spread at which a block of that size takes in several groups, where whole ones are held out."""
+    neighbours = Neighbours(sample, sample.x[:, :1])
+    if neighbours.time is not None or not neighbours.holds_out:
+        return 1.0
+    return max(1.0, GROUPS_IN_A_BLOCK * len(sample) / neighbours.groups / size)

@@ -9,7 +9,8 @@ import numpy as np
 
 from gpucg.data.rows import Sample
 from gpucg.metric.leave_one_out import RIDGES, RidgeCurve, ridge_curve
-from gpucg.metric.neighbours import LEAST_FREEDOM, Neighbours
+from gpucg.metric.lines import in_patches
+from gpucg.metric.neighbours import LEAST_FREEDOM, Neighbours, least_spread
 from gpucg.operators.protocols import Kernel
 from gpucg_kernels.arrays import Array
 
@@ -63,18 +64,22 @@ def estimate_ridge(
     One that was `learned` with the length scales, as a fraction of k(x, x), has seen far more blocks. It stands unless
     float32 held it up.
     """
-    curve = _curve(kernel, sample, seed, most_blocks, thorough=not learned)
+    curve = kernel_curve(kernel, sample, seed, most_blocks, thorough=not learned)
     fraction, needs_float64 = _fraction(curve, rows, precision, learned)
     return Ridge(fraction * (float(kernel.diagonal(sample.x).mean()) or 1.0), needs_float64)
 
 
-def _curve(kernel: Kernel, sample: Sample, seed: int, most_blocks: int, thorough: bool) -> RidgeCurve:
-    neighbours, spread = Neighbours(sample.x), 1.0
+def kernel_curve(
+    kernel: Kernel, sample: Sample, seed: int, most_blocks: int = USUAL_BLOCKS, thorough: bool = False
+) -> RidgeCurve:
+    """The error for every candidate ridge, on blocks of the kernel's points that are wide enough to judge by."""
+    sample = in_patches(sample)
+    neighbours, spread = Neighbours(sample, sample.x), least_spread(sample, BLOCK_ROWS)
     most_blocks = min(-(-len(sample) // BLOCK_ROWS), most_blocks)
 
     def on_blocks(count: int) -> RidgeCurve:
-        blocks = sample[neighbours.blocks((seed,), count, BLOCK_ROWS, spread)]
-        return ridge_curve(kernel.block(blocks.x, blocks.x), blocks)
+        blocks = neighbours.blocks((seed,), count, BLOCK_ROWS, spread)
+        return ridge_curve(kernel.block(blocks.x, blocks.x), blocks, blocks.held)
 
     curve = on_blocks(min(most_blocks, USUAL_BLOCKS))
     while curve.freedom[curve.best()] < LEAST_FREEDOM and spread * BLOCK_ROWS < len(sample):

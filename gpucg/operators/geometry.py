@@ -1,16 +1,16 @@
 """The map from the user's features to the points that a kernel sees, and its derivatives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from gpucg.runtime.records import Axes
-from gpucg_kernels.arrays import Array, namespace, on_device
+from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device
 from gpucg_kernels.threads import in_order
 
-HOST_VALUES, DEVICE_VALUES = 2**15, 2**24
+HOST_VALUES, DEVICE_VALUES = 2**15, 2**22
 """Mapped at once: what stays in cache, and what fills a device."""
 UNUSED = 1e30
 """The length scale of a feature that has no effect. It is finite so that it can be given back as a setting."""
@@ -25,36 +25,35 @@ class Warp:
     """From each knot on."""
 
     def __call__(self, x: Array) -> Array:
-        xp = namespace(x)
-        bends = xp.asarray(np.diff(self.slopes, axis=0, prepend=0)[:, :, None])
-        warped = xp.zeros(x.shape[::-1])
-        for bend, hinge in zip(bends, self._hinges(x), strict=True):
-            warped += bend * hinge
-        return warped.T
+        xp, stretch = namespace(x), self._stretches(x)
+        rises = np.diff(self.knots, axis=0) * self.slopes[:-1]
+        heights = np.concatenate([np.zeros_like(self.knots[:1]), rises.cumsum(axis=0)])
+        knot, slope, height = (xp.asarray(table).take(stretch) for table in (self.knots, self.slopes, heights))
+        return height + slope * (x - knot)
 
     def slope_at(self, x: Array) -> Array:
-        xp = namespace(x)
-        stretch = xp.zeros(x.shape, int)
-        for knot in xp.asarray(self.knots[1:]):
-            stretch += x >= knot
-        return xp.take_along_axis(xp.asarray(self.slopes), stretch, axis=0)
+        return namespace(x).asarray(self.slopes).take(self._stretches(x))
 
     def slope_gradient(self, x: Array, by_warped: Array) -> Array:
         """From a function's gradient with respect to the warped x, that with respect to `slopes`."""
         xp = namespace(x)
-        by_warped = xp.ascontiguousarray(by_warped.T)
-        by_slope = xp.stack([(hinge * by_warped).sum(axis=1) for hinge in self._hinges(x)])
-        by_slope[:-1] = by_slope[:-1] - by_slope[1:]  # a slope adds to its own bend, and takes from the next
+        moments = xp.stack([by_warped.T, (by_warped * x).T], axis=2)
+        total, moment = (self._reached(x).swapaxes(0, 1).astype(float) @ moments).T
+        by_slope = moment - xp.asarray(self.knots) * total  # so far, for a slope that went on for ever
+        by_slope[:-1] = by_slope[:-1] - by_slope[1:]
         return by_slope
 
-    def _hinges(self, x: Array) -> Iterator[Array]:
-        """(features, rows) for each knot: how far x lies past it."""
+    def _stretches(self, x: Array) -> Array:
+        """For each value, the flat index of its knot."""
+        passed = self._reached(x)[1:].sum(axis=0, dtype=np.min_scalar_type(len(self.knots)))
+        return passed.T.astype(int) * x.shape[1] + namespace(x).arange(x.shape[1])
+
+    def _reached(self, x: Array) -> Array:
+        """(knots, features, rows): whether x lies past the knot. The first counts as passed by all."""
         xp = namespace(x)
-        x = xp.ascontiguousarray(x.T)  # NumPy is quick only along a long last axis
-        knots = xp.asarray(self.knots[:, :, None])
-        yield x - knots[0]
-        for knot in knots[1:]:
-            yield xp.maximum(x - knot, 0)
+        reached = xp.ascontiguousarray(x.T) >= xp.asarray(self.knots[:, :, None])  # NumPy needs a long last axis
+        reached[0] = True
+        return reached
 
 
 class GeometryGradient(NamedTuple):
@@ -113,32 +112,37 @@ class Geometry:
         return replace(self, centre=centre[used], scale=scale[used], lengthscale=self.lengthscale * ratio, warp=warp)
 
     def __call__(self, x: Array) -> Array:
-        """Float64 points, beside `x`."""
-        xp = namespace(x)
-        points = xp.empty((len(x), self.width))
-        step = max(1, (DEVICE_VALUES if on_device(x) else HOST_VALUES) // len(self.lengthscale))
+        """Float64 points, beside `x`, which may be a CSR matrix."""
+        count, device = x.shape[0], on_device(x)
+        points = namespace(x).empty((count, self.width))
+        step = max(1, (DEVICE_VALUES if device else HOST_VALUES) // len(self.lengthscale))
 
         def fill(start: int) -> None:
-            unmixed = self._unmixed(self._standardised(x[start : start + step]))
-            points[start : start + step] = unmixed if self.mixing is None else unmixed @ xp.asarray(self.mixing)
+            rows = slice(start, start + step)
+            points[rows] = self._mixed(self._unmixed(self._standardised(x[rows])))
 
-        list(in_order(fill, range(0, len(x), step), not on_device(x) and len(x) > step))
+        list(in_order(fill, range(0, count, step), not device and count > step))
         return points
 
-    def gradient(self, x: Array, by_point: Array) -> GeometryGradient:
-        """From a function's gradient with respect to the points of `x`, that with respect to this map."""
+    def with_gradient(self, x: Array) -> tuple[Array, Callable[[Array], GeometryGradient]]:
+        """The points, and a function from a gradient with respect to them to that with respect to this map."""
         xp, standard = namespace(x), self._standardised(x)
-        unmixed, by_mixing, by_slopes = self._unmixed(standard), None, None
-        if self.mixing is not None:
-            by_mixing = unmixed.T @ by_point
-            by_point = by_point @ xp.asarray(self.mixing.T)
-        if self.warp is not None:
-            by_slopes = self.warp.slope_gradient(standard, by_point / xp.asarray(self.lengthscale))
-        return GeometryGradient((by_point * unmixed).sum(axis=0), by_slopes, by_mixing)
+        unmixed = self._unmixed(standard)
+
+        def gradient(by_point: Array) -> GeometryGradient:
+            by_mixing = by_slopes = None
+            if self.mixing is not None:
+                by_mixing = unmixed.T @ by_point
+                by_point = by_point @ xp.asarray(self.mixing.T)
+            if self.warp is not None:
+                by_slopes = self.warp.slope_gradient(standard, by_point / xp.asarray(self.lengthscale))
+            return GeometryGradient((by_point * unmixed).sum(axis=0), by_slopes, by_mixing)
+
+        return self._mixed(unmixed), gradient
 
     def feature_gradient(self, x: Array, by_point: Array) -> Array:
         """From gradients with respect to the points of `x`, as (rows, targets, width), those with respect to `x`."""
-        xp = namespace(x)
+        xp = namespace(by_point)
         by_unmixed = by_point if self.mixing is None else by_point @ xp.asarray(self.mixing.T)
         by_used = by_unmixed / xp.asarray(self.lengthscale * self.scale)
         if self.warp is not None:
@@ -152,8 +156,12 @@ class Geometry:
     def _standardised(self, x: Array) -> Array:
         xp = namespace(x)
         x = x if self.columns is None else x[:, xp.asarray(self.columns)]
+        x = x.toarray() if is_sparse(x) else x
         return (x - xp.asarray(self.centre)) / xp.asarray(self.scale)
 
     def _unmixed(self, standard: Array) -> Array:
         warped = standard if self.warp is None else self.warp(standard)
         return warped / namespace(standard).asarray(self.lengthscale)
+
+    def _mixed(self, unmixed: Array) -> Array:
+        return unmixed if self.mixing is None else unmixed @ namespace(unmixed).asarray(self.mixing)

@@ -88,15 +88,16 @@ class SumKernel:
 
     @property
     def lengthscale(self) -> Array:
-        """The one at which the parts' weighted squared distances add up to 1."""
-        return sum(weight / part.lengthscale**2 for weight, part in zip(self.weights, self.parts, strict=True)) ** -0.5
+        """From the weighted mean of the radial parts' inverse squares."""
+        weights = [weight * part.stationary for weight, part in zip(self.weights, self.parts, strict=True)]
+        return np.average([part.lengthscale**-2 for part in self.parts], axis=0, weights=weights) ** -0.5
 
     @property
     def stationary(self) -> bool:
         return all(part.stationary for part in self.parts)
 
     def points(self, X: Array) -> Array:
-        points = namespace(X).empty((len(X), sum(part.geometry.width for part in self.parts)))
+        points = namespace(X).empty((X.shape[0], sum(part.geometry.width for part in self.parts)))
         for weight, part, span in zip(self.weights, self.parts, self._spans, strict=True):
             points[:, span] = part.points(X) * weight**0.5
         return points
