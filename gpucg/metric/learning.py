@@ -1,7 +1,7 @@
 """What `kernel`, `lengthscale` and `standardize` mean: from the user's request and the rows to a kernel."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,45 +9,26 @@ from gpucg.data.folds import Fold
 from gpucg.data.outliers import centre_and_scale, fences
 from gpucg.data.rows import Data, Sample
 from gpucg.metric.constants import varies
+from gpucg.metric.contest import moved
 from gpucg.metric.descent import Flexibility
+from gpucg.metric.request import KernelRequest as KernelRequest
+from gpucg.metric.request import LearnedKernel as LearnedKernel
 from gpucg.metric.sample import LearningSample, learning_sample
 from gpucg.metric.search import Search, learn
+from gpucg.metric.uncentred import learn_uncentred, plain_scaling, sparse_sample
 from gpucg.operators.geometry import UNUSED, Geometry
-from gpucg.operators.inputs import checked_lengthscale, find_profile
-from gpucg.operators.kinds import AnyKernel
+from gpucg.operators.inputs import checked_lengthscale
 from gpucg.operators.lazy import USERS_OWN
 from gpucg.operators.stored import StoredKernel
 from gpucg.operators.sums import Part, weighted_sum
+from gpucg.operators.uncentred import Scaling, densified
 from gpucg.runtime.runtime import Runtime
 from gpucg_kernels.arrays import Array, namespace
-from gpucg_kernels.formulas import LINEAR, PROFILES, Profile, is_radial
+from gpucg_kernels.formulas import LINEAR, Profile, is_radial
 
 SAMPLE_VALUES, SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 2**23, 2**17, 4096
 TIME_SHARE = 0.25
 """Of `max_time`, for the search."""
-
-
-@dataclass(frozen=True)
-class KernelRequest:
-    family: str | Profile = "auto"
-    lengthscale: Any = "auto"
-    standardize: bool = True
-    degree: int = 3
-    coef0: float = 1.0
-    forward: bool = False
-    """Whether the rows are in time order, and later ones are to be predicted from earlier ones."""
-
-    @property
-    def learns_scales(self) -> bool:
-        return isinstance(self.lengthscale, str)
-
-
-@dataclass(frozen=True)
-class LearnedKernel:
-    kernel: AnyKernel
-    ridge: float | None = None
-    """The one learned with the length scales, as a fraction of k(x, x)."""
-    effort: float = 1.0
 
 
 class Samples(NamedTuple):
@@ -63,31 +44,44 @@ def learn_kernel(
     """The kernel, and random rows outside the first fold as it sees them. With no `effort`, the time left sets it."""
     if request.family == "precomputed":
         return LearnedKernel(StoredKernel()), data.sample(np.arange(1), runtime.xp)
-    samples = draw_samples(request, data, folds, seed, runtime)
     search = Search(data.rows, seed, runtime.map)
+    plain = plain_scaling(request, data, seed)
+    samples = draw_samples(request, data, folds, seed, runtime, plain)
     if effort is None and runtime.timed and request.learns_scales:
-        seconds = TIME_SHARE * runtime.seconds_left
-        effort = runtime.decide("effort", float, lambda: search.affordable_effort(samples.learning, seconds))
+        seconds, timed = TIME_SHARE * runtime.seconds_left, samples.learning
+        if plain:  # that search takes about as long as one on few features
+            timed = replace(timed, x=np.zeros((len(timed), 1)))
+        effort = runtime.decide("effort", float, lambda: search.affordable_effort(timed, seconds))
     search = search._replace(effort=1.0 if effort is None else effort)
-    learned = runtime.decide(
-        "kernel", LearnedKernel, lambda: _learn(request, samples, search), {USERS_OWN: request.family}
-    )
-    return learned, replace(samples.learning, x=learned.kernel.points(samples.learning.x))
+
+    def learn_it() -> LearnedKernel:
+        return learn_uncentred(request, plain, *samples, search.effort) if plain else _learn(request, samples, search)
+
+    learned = runtime.decide("kernel", LearnedKernel, learn_it, {USERS_OWN: request.family})
+    sample = moved(samples.learning, runtime.xp)
+    return learned, replace(sample, x=learned.kernel.points(sample.x))
 
 
-def draw_samples(request: KernelRequest, data: Data, folds: tuple[Fold, ...], seed: int, runtime: Runtime) -> Samples:
+def draw_samples(
+    request: KernelRequest,
+    data: Data,
+    folds: tuple[Fold, ...],
+    seed: int,
+    runtime: Runtime,
+    plain: Scaling | None = None,
+) -> Samples:
+    """They are dense, unless they are for a `plain` scaling. Then they are CSR matrices on the host."""
     values = min(SAMPLE_VALUES, runtime.memory_limit // 160)
-    rows = data.draw(seed, min(SAMPLE_ROWS, max(values // data.X.shape[1], FEWEST_SAMPLE_ROWS)))
-    scaling = data.sample(rows, runtime.xp)
-    return Samples(scaling, learning_sample(scaling, rows, data.groups, folds, request.standardize, request.forward))
+    rows = data.draw(
+        seed, min(SAMPLE_ROWS, max(values // (plain.width if plain else data.X.shape[1]), FEWEST_SAMPLE_ROWS))
+    )
+    drawn = sparse_sample(data, rows) if plain else data.sample(rows, runtime.xp)
+    drawn = drawn if plain else replace(drawn, x=densified(drawn.x))
+    return Samples(drawn, learning_sample(drawn, rows, data.groups, folds, request.standardize, request.forward))
 
 
 def _learn(request: KernelRequest, samples: Samples, search: Search) -> LearnedKernel:
-    features = samples.learning.x.shape[1]
-    if request.family == "auto":
-        families = list(PROFILES.values())
-    else:
-        families = [find_profile(request.family, request.degree, request.coef0)]
+    features, families = samples.learning.x.shape[1], request.families
     given = None if request.learns_scales else checked_lengthscale(request.lengthscale, features)
     # Without centring, a constant column is an inner product's intercept.
     keeps_constants = given is not None or not (request.standardize or is_radial(families[0]))

@@ -7,5 +7,8 @@ from pydantic import Field
 from gpucg.operators.lazy import LazyKernel, LinearKernel
 from gpucg.operators.stored import StoredKernel
 from gpucg.operators.sums import SumKernel
+from gpucg.operators.uncentred import UncentredKernel
 
-AnyKernel: TypeAlias = Annotated[LazyKernel | LinearKernel | SumKernel | StoredKernel, Field(discriminator="kind")]
+AnyKernel: TypeAlias = Annotated[
+    LazyKernel | LinearKernel | SumKernel | UncentredKernel | StoredKernel, Field(discriminator="kind")
+]
