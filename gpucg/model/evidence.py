@@ -15,6 +15,7 @@ from gpucg_kernels.threads import serial_blas
 
 MOST_FEATURES = 256
 """Among more, the second fit would not find those that set the noise."""
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,23 @@ class Examples:
         """For each target."""
         predictions, variances = self.predictions, np.zeros(residuals.shape)
         noise = np.abs(residuals).max(axis=0) ** 2  # any unit will do where there is no variance
+        overconfidence = np.ones(len(noise))
         if self.X is not None:
-            noise = function.noise(backend)
+            noise, overconfidence = function.noise(backend), function.overconfidence(backend)
             for fold in np.unique(self.folds):
                 rows = np.flatnonzero(self.folds == fold)
                 variances[rows] = function.variance(self.X[rows], backend, int(fold), quick=True)
         if len(self.others):
             pairs = zip((predictions, residuals, variances), function.left_out(self.others, backend), strict=True)
             predictions, residuals, variances = map(np.concatenate, pairs)
+        # These predictions are targets less residuals. The rounding error of a flat fit's would betray the targets.
+        predictions = predictions * (np.abs(predictions) > ROUNDING * np.abs(residuals).max(axis=0))
         sites = _by_target(self.X, predictions, variances)
         known = [
             Known(at, own, self.weights, self.parts, self.folds) for at, own in zip(sites, residuals.T, strict=True)
         ]
         with serial_blas():
-            return [intervals.calibrate(*pair, self.tuned) for pair in zip(known, noise, strict=True)]
+            return [intervals.calibrate(*own, self.tuned) for own in zip(known, noise, overconfidence, strict=True)]
 
     def sites(self, function: Function, X: Array, predictions: Array, backend: str) -> list[Sites]:
         """New rows, as each target's intervals take them."""

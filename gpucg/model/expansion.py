@@ -89,6 +89,11 @@ class Expansion(Remembering):
         with serial_blas():
             return self._posterior(backend).noise
 
+    def overconfidence(self, backend: str) -> Array:
+        """For each target, the factor by which the deviation is too small in gaps between the rows."""
+        with serial_blas():
+            return np.array(list(map(self._posterior(backend).overconfidence, range(len(self.coefficients)))))
+
     def left_out(self, rows: Array, backend: str) -> LeftOut:
         """For these of its points, which must be the rows that it was fitted to."""
         with serial_blas():

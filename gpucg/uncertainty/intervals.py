@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from gpucg.uncertainty.spread import COVERAGE, PARTS, Spread, interval_scores, learn_spread, sides
-from gpucg.uncertainty.weighting import conformal_quantile
+from gpucg.uncertainty.weighting import conformal_quantile, normal_reach
 from gpucg_kernels.arrays import Array, namespace
 
 FEWEST_TO_LEARN = 100
@@ -19,6 +18,8 @@ TRUSTS = (0.25, 0.5, 0.75, 1.0)
 """Powers of the second fit's reach, among which rows that it has not seen choose."""
 FAMILIAR_SHARE = 0.99
 """Past this quantile of the known rows' variances, residuals say too little, and the Gaussian process takes over."""
+UNFAMILIAR_MARGIN = 1.2
+"""Its overconfidence there is measured on a few regions, so only to about this factor."""
 OPTIMISM_PER_TUNED, MOST_USUAL_OPTIMISM = 3.0, 0.15
 """As logarithms. They were measured on fits of 20 to 600 rows."""
 
@@ -62,6 +63,8 @@ class Shape(NamedTuple):
 class Intervals:
     noise: float
     familiar_variance: float
+    caution: float
+    """The factor on the Gaussian process's deviation beyond that variance."""
     shape: Shape | None
     scores: Array
     """The multiple of its reach that each held-out row needed."""
@@ -77,12 +80,12 @@ class Intervals:
         if self.shape is not None:
             spread, with_features, trust = self.shape
             reach *= xp.exp(trust * spread(sites.inputs(with_features)))
-        multiple = max(float(ndtri((1 + coverage) / 2)), conformal_quantile(self.plain_scores, self.weights, coverage))
+        multiple = max(self.caution * normal_reach(coverage), conformal_quantile(self.plain_scores, self.weights, coverage))
         unfamiliar = multiple * xp.sqrt((sites.variances - self.familiar_variance).clip(0))
         return xp.hypot(reach, unfamiliar[:, None])
 
 
-def calibrate(known: Known, noise: float, tuned: float) -> Intervals:
+def calibrate(known: Known, noise: float, overconfidence: float, tuned: float) -> Intervals:
     """`noise` is the variance that a new target adds to the function's. `tuned` is as in `_without_optimism`."""
     variances, held = known.sites.variances, slice(len(known.folds))
     noise, familiar = noise or 1.0, float(np.quantile(variances, FAMILIAR_SHARE))
@@ -91,7 +94,8 @@ def calibrate(known: Known, noise: float, tuned: float) -> Intervals:
     plain_scores = np.abs(known.residuals) / np.sqrt(variances + noise)
     scores, weights = _scores(known.residuals, reach)[held], known.weights[held]
     scores = _without_optimism(scores, weights, known.folds, tuned)
-    return Intervals(noise, familiar, shape, scores, plain_scores[held], weights)
+    caution = UNFAMILIAR_MARGIN * max(overconfidence, 1)
+    return Intervals(noise, familiar, caution, shape, scores, plain_scores[held], weights)
 
 
 def _without_optimism(scores: Array, weights: Array, folds: Array, tuned: float) -> Array:

@@ -15,13 +15,15 @@ from gpucg.data.rows import Sample
 from gpucg.metric.ridge import USUAL_BLOCKS, estimate_ridge
 from gpucg.operators.protocols import Kernel
 from gpucg.runtime.records import Axes
+from gpucg.uncertainty.spread import COVERAGE
 from gpucg.uncertainty.variance import EXACT_ROWS, ExactVariance, Variance, conditioned
-from gpucg.uncertainty.weighting import counted, priority_sample
+from gpucg.uncertainty.weighting import conformal_quantile, counted, normal_reach, priority_sample
 from gpucg_kernels.arrays import Array, namespace, to_host
 
 PROBED_ROWS = 512
 """The amplitude is judged on this many."""
 SMALLEST_RIDGE = 1e-8
+GAP_ROWS, GAP_REGIONS = 1024, 8
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,12 @@ class Posterior:
         residuals, variances = self._left_out(rows, quick=True)
         return LeftOut(self.seen.targets[rows] - residuals, residuals, variances * self._amplitudes)
 
+    def overconfidence(self, target: int) -> float:
+        """By what factor the deviation is too small when whole regions are left out. The amplitude saw no such gaps."""
+        exact, y, weights = self._on_sample(target, GAP_ROWS)
+        reach = conformal_quantile(np.abs(exact.gap_residuals(y, GAP_REGIONS)), weights, COVERAGE)
+        return reach / (normal_reach(COVERAGE) * float(self._amplitudes[target]) ** 0.5 or 1.0)
+
     @cached_property
     def _usual_ridges(self) -> Array:
         """For a row of the usual weight. The ridges go with weights whose mean is 1 with the absent rows."""
@@ -105,13 +113,17 @@ class Posterior:
 
     def _own_amplitude(self, target: int) -> float:
         """From the process's own residuals, on a sample. A fit without a ridge is not quite the process's mean."""
-        drawn, repeats = priority_sample(self.weights[self.rows], EXACT_ROWS)
+        exact, y, weights = self._on_sample(target, EXACT_ROWS)
+        variances = to_host(exact.left_out(self.xp.arange(len(y)), quick=False)) + self._usual_ridges[target]
+        return float(np.average(to_host(exact.left_out_residuals(y)) ** 2 / variances, weights=weights))
+
+    def _on_sample(self, target: int, count: int) -> tuple[ExactVariance, Array, Array]:
+        """The process on at most `count` rows, their targets, and the weight that each stands for."""
+        drawn, repeats = priority_sample(self.weights[self.rows], count)
         rows, xp = self.rows[drawn], self.xp
-        weights = self.weights[rows]
-        exact = ExactVariance(self.kernel, self.points[xp.asarray(rows)], xp.asarray(self.ridges[target] / weights))
-        residuals = to_host(exact.left_out_residuals(xp.asarray(self.seen.targets[rows, target])))
-        variances = to_host(exact.left_out(xp.arange(len(rows)), quick=False)) + self._usual_ridges[target]
-        return float(np.average(residuals**2 / variances, weights=weights * repeats))
+        noise = xp.asarray(self.ridges[target] * self.weights.mean() / self.weights[rows])
+        exact = ExactVariance(self.kernel, self.points[xp.asarray(rows)], noise)
+        return exact, xp.asarray(self.seen.targets[rows, target]), self.weights[rows] * repeats
 
     def _left_out(self, rows: Array, quick: bool) -> tuple[Array, Array]:
         """Residuals, and variances at amplitude 1."""

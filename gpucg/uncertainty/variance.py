@@ -68,6 +68,17 @@ class ExactVariance:
         """Of the process's own mean."""
         return (self.inverse_factor @ y) @ self.inverse_factor / squared_norms(self.inverse_factor.T)
 
+    def gap_residuals(self, y: Array, regions: int) -> Array:
+        """Each row's residual were its whole region left out, in standard deviations, on the host."""
+        factor, y, residuals = to_host(self.inverse_factor), to_host(y), np.zeros(len(y))
+        dual = (factor @ y) @ factor
+        for leaf in to_host(split_into_leaves(self.points, -(-len(y) // regions))):
+            rows = leaf[leaf < len(y)]
+            # The covariance is the inverse of these columns' Gram matrix, which is too ill-conditioned to form.
+            root = np.linalg.inv(np.linalg.qr(factor[:, rows], mode="r"))
+            residuals[rows] = root @ (dual[rows] @ root) / np.sqrt(squared_norms(root))
+        return residuals
+
 
 class LocalVariance:
     """k is split into a smooth part, φ(x)·φ(z) on some landmarks, and a rough remainder.

@@ -1,6 +1,7 @@
 """Samples and quantiles of weighted rows. A weight says how often such a row occurs."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from gpucg_kernels.arrays import Array
 
@@ -38,3 +39,8 @@ def conformal_quantile(scores: Array, weights: Array, coverage: float) -> float:
     shares = np.cumsum(weights[order]) / weights.sum()
     new_row = (weights @ weights) / weights.sum() ** 2  # its expected share, were it one of them
     return float(scores[order[np.searchsorted(shares, min(coverage * (1 + new_row), 1) - 1e-9)]])
+
+
+def normal_reach(coverage: float) -> float:
+    """The same for the size of a standard normal variable."""
+    return float(ndtri((1 + coverage) / 2))
