@@ -119,6 +119,23 @@ def test_intervals_hold_in_gaps_between_clusters(random):
     assert covered(KernelCGRegressor().fit(X, survey(X)), Z, survey(Z)).mean() > 0.8
 
 
+@pytest.mark.parametrize("level", [0, 3])
+def test_intervals_hold_where_a_mostly_zero_target_is_not_zero(level, random):
+    X = random.random((5000, 2))
+    active = X[:, 0] > 0.85
+    y = active * (level + random.standard_normal(5000))
+    inside = covered(KernelCGRegressor(lengthscale=[0.5, 5]).fit(X[:1500], y[:1500]), X[1500:], y[1500:])
+    assert inside.mean() > 0.86 and inside[active[1500:]].mean() > 0.8
+
+
+def test_intervals_from_twenty_rows_cover_as_promised(random):
+    def coverage():
+        X, y = wavy(random, 220, noise=0.3, features=3)
+        return covered(KernelCGRegressor().fit(X[:20], y[:20]), X[20:], y[20:]).mean()
+
+    assert 0.875 < np.mean([coverage() for _ in range(40)]) < 0.95
+
+
 def test_intervals_hold_for_later_rows_under_a_time_series_split(random):
     times, coverages = np.arange(350.0)[:, None], []
     for _ in range(8):

@@ -20,14 +20,16 @@ from gpucg.solvers.solution import Solution
 from gpucg.uncertainty.posterior import Observations
 from gpucg.uncertainty.spread import PARTS
 from gpucg.uncertainty.weighting import counted, priority_sample
-from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.arrays import Array, is_sparse, to_host
 from gpucg_kernels.sparse import cast, width
 
 MOST_ROWS, FEWEST_ROWS = 2**14, 2**10
 """In each sample that a model keeps."""
 EXAMPLE_VALUES, OBSERVED_VALUES, LABEL_VALUES = 2**18, 2**20, 2**20
 """The numbers in each kind of sample, unless that would leave too few rows."""
-COMPARED_ROWS = 32
+SPREAD_ROWS = 64
+MOST_OFFSET = 2
+"""From the origin, in ranges of the points or in length scales."""
 
 
 class Held(NamedTuple):
@@ -45,8 +47,8 @@ def assemble(problem: Problem, best: Attempt, offset: Array, settings: Settings)
 
 def make_expansion(problem: Problem, solution: Solution, offset: Array, settings: Settings) -> Expansion:
     kernel, dtype = problem.kernel, solution.route.dtype
-    function = Expansion(kernel, cast(solution.support, dtype), solution.coefficients, dtype, solution.stages)  # type: ignore[arg-type]
-    if settings.classes or isinstance(kernel, StoredKernel):
+    function = Expansion(kernel, _rounded(solution.support, dtype), solution.coefficients, dtype, solution.stages)  # type: ignore[arg-type]
+    if problem.data.classes or isinstance(kernel, StoredKernel):
         return function
     return replace(function, observations=_observations(problem, solution, offset))
 
@@ -56,7 +58,7 @@ def make_model(
 ) -> Model:
     """`residuals` are those of `runs`' held-out rows of non-zero weight, fold after fold."""
     targets = len(offset)
-    if settings.classes:
+    if data.classes:
         held = _held(runs, residuals, _affordable_rows(LABEL_VALUES, targets))
         labels = Labels(to_host(take(data.y, held.rows)), held.weights, _class_shares(data, offset, settings))
         return Model(function, offset, held.residuals, labels=labels)
@@ -80,6 +82,19 @@ def make_model(
     return Model(function, offset, held.residuals, examples)
 
 
+def _rounded(points: Array, dtype: str) -> Array:
+    """Products centre the points before they round them, so points that lie far from the origin keep their digits."""
+    if not is_sparse(points) and points.size:
+        some = points[_spread_rows(points)]
+        if (np.abs(some).max(axis=0) > MOST_OFFSET * np.maximum(np.ptp(some, axis=0), 1)).any():
+            return points
+    return cast(points, dtype)
+
+
+def _spread_rows(points: Array) -> slice:
+    return slice(None, None, -(-points.shape[0] // SPREAD_ROWS))
+
+
 def _affordable_rows(values: int, values_per_row: int) -> int:
     return int(np.clip(values // values_per_row, FEWEST_ROWS, MOST_ROWS))
 
@@ -92,7 +107,7 @@ def _observations(problem: Problem, solution: Solution, offset: Array) -> Observ
         rows = np.sort(data.draw(problem.spectrum.seed, size))
         weights = np.ones(len(rows)) if weights is None else weights[rows]
         weights = weights * count / weights.sum()
-        points = cast(to_host(problem.kernel.points(take(data.X, rows))), solution.route.dtype)
+        points = _rounded(to_host(problem.kernel.points(take(data.X, rows))), solution.route.dtype)
     excluded = np.array([np.isin(rows, fold.excluded) for fold in runs.folds], np.uint8).reshape(-1, len(rows))
     ridges = np.array([stop.ridge for stop in solution.stops])
     return Observations(to_host(take(data.y, rows)) - offset, ridges, excluded, weights, points)
@@ -102,7 +117,7 @@ def _is_on_rows(problem: Problem, support: Array) -> bool:
     """Whether the support is the labelled rows. Centres may be as many, but are then in another order."""
     if support.shape[0] != len(problem.data.y):
         return False
-    some = slice(None, None, -(-support.shape[0] // COMPARED_ROWS))
+    some = _spread_rows(support)
     gaps = to_host(problem.kernel.points(problem.data.X[some])) - support[some]
     return bool(abs(gaps).max() <= 1e-6 * abs(support[some]).max())
 

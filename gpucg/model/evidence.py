@@ -8,8 +8,9 @@ import numpy as np
 from gpucg.model.functions import Function
 from gpucg.runtime.records import Axes
 from gpucg.uncertainty import intervals, probabilities
-from gpucg.uncertainty.intervals import Intervals, Known, Sites
+from gpucg.uncertainty.intervals import Intervals
 from gpucg.uncertainty.probabilities import Probabilities
+from gpucg.uncertainty.shapes import Known, Sites
 from gpucg_kernels.arrays import Array, is_sparse, namespace
 from gpucg_kernels.threads import serial_blas
 
@@ -64,11 +65,12 @@ class Examples:
         # These predictions are targets less residuals. The rounding error of a flat fit's would betray the targets.
         predictions = predictions * (np.abs(predictions) > ROUNDING * np.abs(residuals).max(axis=0))
         sites = _by_target(self.X, predictions, variances)
-        known = [
-            Known(at, own, self.weights, self.parts, self.folds) for at, own in zip(sites, residuals.T, strict=True)
-        ]
+        known = [Known(at, own, self.weights, self.parts) for at, own in zip(sites, residuals.T, strict=True)]
         with serial_blas():
-            return [intervals.calibrate(*own, self.tuned) for own in zip(known, noise, overconfidence, strict=True)]
+            return [
+                intervals.calibrate(*own, self.folds, self.tuned)
+                for own in zip(known, noise, overconfidence, strict=True)
+            ]
 
     def sites(self, function: Function, X: Array, predictions: Array, backend: str) -> list[Sites]:
         """New rows, as each target's intervals take them."""

@@ -31,7 +31,7 @@ class Expansion(Remembering):
 
     kernel: AnyKernel
     points: Annotated[Array, Axes("mp")]
-    """In the precision of the products."""
+    """In the precision of the products, unless that would lose digits that they used."""
     coefficients: Annotated[Array, Axes("tm")]
     dtype: Literal["float32", "float64"]
     """Of the products that it was fitted with."""
@@ -105,7 +105,7 @@ class Expansion(Remembering):
 
     @property
     def _points(self) -> Array:
-        return self.remembered("points", lambda: cast(self.points, np.float64))
+        return cast(self.points, np.float64)
 
     def _posterior(self, backend: str) -> Posterior:
         seen, (backend, xp) = self.observations, _usable(backend)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 
+from gpucg.uncertainty.weighting import effective_count
 from gpucg_kernels.arrays import Array, namespace
 
 SOFTENING = 0.05
@@ -58,7 +59,7 @@ def _smoothed_counts(members: Array, weights: Array, shares: Array) -> Array:
 
     A class that is too rare to be expected among these rows gets only its own share of them.
     """
-    weights = weights * weights.sum() / (weights @ weights)
+    weights = weights * effective_count(weights) / weights.sum()
     made_up = np.minimum(shares * weights.sum(), 1) * 2 / len(shares)
     return weights[:, None] * (members + made_up / weights.sum())
 

@@ -5,11 +5,11 @@ a prediction from networks that never saw it.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from gpucg.metric.adam import Adam, Rate
+from gpucg.uncertainty.scales import Scale, scale
 from gpucg_kernels.arrays import Array, namespace
 
 COVERAGE = 0.9
@@ -17,18 +17,9 @@ COVERAGE = 0.9
 PARTS, NETWORKS_PER_PART, HIDDEN_UNITS = 4, 2, 32
 BATCH_ROWS, EPOCHS, MOST_STEPS = 128, 30, 1500
 RATE, DECAY = 0.02, 0.03
-RANK_KNOTS, MOST_DEVIATIONS = 65, 4
 WIDEST_RATIO = 1e4
 """Between any reach and the usual one."""
 ROWS_AT_ONCE = 2**14
-
-
-class Scale(NamedTuple):
-    """A piecewise-linear map of one input, with variance near 1. It is constant outside the training rows' range."""
-
-    column: int
-    knots: Array
-    values: Array
 
 
 @dataclass(frozen=True)
@@ -49,13 +40,13 @@ class Spread:
 
     def _outputs(self, inputs: Array) -> Array:
         layers = {name: namespace(inputs).asarray(layer) for name, layer in self.layers.items()}
-        return _forward(layers, _scaled(inputs, self.scales))[1].astype(float)
+        return _forward(layers, scale(inputs, self.scales))[1].astype(float)
 
 
-def learn_spread(inputs: Array, residuals: Array, weights: Array, parts: Array) -> Spread:
+def learn_spread(inputs: Array, scales: list[Scale], residuals: Array, weights: Array, parts: Array) -> Spread:
     """The residuals are in units of their usual reach, and `parts` numbers each row's part."""
-    random, scales, networks = np.random.default_rng(0), _scales(inputs), PARTS * NETWORKS_PER_PART
-    scaled, residuals = _scaled(inputs, scales), residuals.astype(np.float32)
+    random, networks = np.random.default_rng(0), PARTS * NETWORKS_PER_PART
+    scaled, residuals = scale(inputs, scales), residuals.astype(np.float32)
     layers = {
         "hidden": random.standard_normal((networks, scaled.shape[1], HIDDEN_UNITS), np.float32)
         / scaled.shape[1] ** 0.5,
@@ -83,26 +74,6 @@ def interval_scores(reach: Array, residuals: Array) -> Array:
 def sides(residuals: Array) -> Array:
     """How far each residual goes downwards and upwards, on a new last axis."""
     return np.stack([-residuals, residuals], axis=-1)
-
-
-def _scales(inputs: Array) -> list[Scale]:
-    """Each input's rank. Ranks squeeze a tail together, so the first input is also taken by its size."""
-    levels, scales = np.linspace(0, 1, RANK_KNOTS), []
-    for column, quantiles in enumerate(np.quantile(inputs, levels, axis=0).T):
-        knots, places, ties = np.unique(quantiles, return_inverse=True, return_counts=True)
-        scales.append(Scale(column, knots, (np.bincount(places, levels) / ties - 0.5) * 12**0.5))
-    first, knots = inputs[:, 0], scales[0].knots
-    sizes = (knots - first.mean()) / (first.std() or 1)
-    return [*scales, Scale(0, knots, sizes.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS))]
-
-
-def _scaled(inputs: Array, scales: list[Scale]) -> Array:
-    """With a column of ones after them."""
-    xp = namespace(inputs)
-    columns, scaled = xp.ascontiguousarray(inputs.T), xp.ones((len(inputs), len(scales) + 1), np.float32)
-    for place, (column, knots, values) in enumerate(scales):
-        scaled[:, place] = xp.interp(columns[column], xp.asarray(knots), xp.asarray(values))
-    return scaled
 
 
 def _forward(layers: dict[str, Array], scaled: Array) -> tuple[Array, Array]:

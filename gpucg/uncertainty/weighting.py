@@ -14,6 +14,11 @@ def counted(weights: Array) -> Array:
     return np.flatnonzero(weights > NEGLIGIBLE * weights.mean())
 
 
+def effective_count(weights: Array) -> float:
+    """How many rows of equal weight would give as sure a mean."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
 def priority_sample(importance: Array, count: int) -> tuple[Array, Array]:
     """Up to `count` sorted positions, drawn by importance, and how many rows each stands for."""
     if len(importance) <= count:
@@ -37,7 +42,7 @@ def conformal_quantile(scores: Array, weights: Array, coverage: float) -> float:
     """The score that a new row stays within with that probability. With equal weights, the ⌈(n + 1)·coverage⌉-th."""
     order = np.argsort(scores)
     shares = np.cumsum(weights[order]) / weights.sum()
-    new_row = (weights @ weights) / weights.sum() ** 2  # its expected share, were it one of them
+    new_row = 1 / effective_count(weights)  # its expected share, were it one of them
     return float(scores[order[np.searchsorted(shares, min(coverage * (1 + new_row), 1) - 1e-9)]])
 
 
