@@ -160,7 +160,7 @@ def intervals(options: Namespace) -> Iterator[Row]:
         yield Row(f"{name}: score over one width's", ratios[-1])
         yield Row(f"{name}: points off 90% coverage", abs(100 * inside.mean() - 90), "<= 2", f"{inside.mean():.1%}")
         fifths = np.array_split(inside[np.argsort(upper - lower)], 5)
-        yield Row(f"{name}: coverage of the worst fifth by width", min(map(np.mean, fifths)), ">= 0.8")
+        yield Row(f"{name}: coverage of the worst fifth by width", min(fifth.mean() for fifth in fifths), ">= 0.8")
         if find_spec("catboost") and not options.toy:
             yield Row(f"{name}: score over CatBoost's", score / interval_score(*catboost_interval(split), y), "<= 1")
     yield Row("score over one width's, geometric mean", gmean(ratios), "<= 0.72")

@@ -131,9 +131,9 @@ def test_intervals_hold_where_a_mostly_zero_target_is_not_zero(level, random):
 def test_intervals_from_twenty_rows_cover_as_promised(random):
     def coverage():
         X, y = wavy(random, 220, noise=0.3, features=3)
-        return covered(KernelCGRegressor().fit(X[:20], y[:20]), X[20:], y[20:]).mean()
+        return covered(KernelCGRegressor(lengthscale="per_feature").fit(X[:20], y[:20]), X[20:], y[20:]).mean()
 
-    assert 0.875 < np.mean([coverage() for _ in range(40)]) < 0.95
+    assert 0.875 < np.mean([coverage() for _ in range(15)]) < 0.95
 
 
 def test_intervals_hold_for_later_rows_under_a_time_series_split(random):

@@ -1,11 +1,12 @@
 """Kernel conjugate gradient regression."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
+from sklearn.base import RegressorMixin, clone
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array
 
@@ -49,7 +50,7 @@ class KernelCGRegressor(RegressorMixin, KernelCG):  # type: ignore[misc]
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
         """Lower and upper bounds that hold a new target with probability `coverage`."""
-        bounds = self._evaluate(X, partial(Model.bounds, coverage=coverage))
+        bounds = self._evaluate(X, partial(Model.bounds, coverage=coverage, refit=self._refit))
         with beside(bounds):
             return like(bounds[..., 0].copy(), X), like(bounds[..., 1].copy(), X)
 
@@ -66,6 +67,12 @@ class KernelCGRegressor(RegressorMixin, KernelCG):  # type: ignore[misc]
             None if a is None else like(numbers(a, "y", (1, 2)), None) for a in (y, self._values(X), sample_weight)
         )
         return float(r2_score(y, predicted, sample_weight=weight))
+
+    def _refit(self, X: Array, y: Array, weights: Array, queries: Array) -> Array:
+        """Predictions of a fit like this one on other rows. It depends neither on the clock nor on other ranks."""
+        fresh = clone(self).set_params(comm=None, random_state=0, max_time=None, verbose=False, backend="numpy")
+        with warnings.catch_warnings(action="ignore"):  # the fit itself has given them
+            return fresh.fit(X, y, weights).predict(queries)
 
     def _targets(self, y: Any) -> tuple[Array, None]:
         if not on_device(y):

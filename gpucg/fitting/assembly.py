@@ -27,6 +27,7 @@ MOST_ROWS, FEWEST_ROWS = 2**14, 2**10
 """In each sample that a model keeps."""
 EXAMPLE_VALUES, OBSERVED_VALUES, LABEL_VALUES = 2**18, 2**20, 2**20
 """The numbers in each kind of sample, unless that would leave too few rows."""
+REFITTED_ROWS = 64
 SPREAD_ROWS = 64
 MOST_OFFSET = 2
 """From the origin, in ranges of the points or in length scales."""
@@ -77,6 +78,7 @@ def make_model(
         weights=np.concatenate([held.weights, other_weights]),
         parts=_parts(rows, data, settings),
         tuned=(1 + settings.kernel.learns_scales * features) / len(data.y),
+        refitted=not stored and _is_worth_refitting(data, held, settings),
         X=None if stored else to_host(take(data.X, rows)),
     )
     return Model(function, offset, held.residuals, examples)
@@ -154,6 +156,12 @@ def _parts(rows: Array, data: Data, settings: Settings) -> Array:
     if data.groups is not None or not _has_own_folds(settings):
         units = np.random.default_rng(settings.seed).permutation(len(distinct))[units]
     return (units * PARTS // len(distinct)).astype(np.uint8)
+
+
+def _is_worth_refitting(data: Data, held: Held, settings: Settings) -> bool:
+    """A refit repeats the fit only if that had neither folds nor groups of the user's, nor unlabelled rows."""
+    ordinary = not _has_own_folds(settings) and data.groups is None and data.unlabelled is None
+    return ordinary and settings.kernel.learns_scales and len(held.rows) > 2 and len(data.y) <= REFITTED_ROWS
 
 
 def _has_own_folds(settings: Settings) -> bool:

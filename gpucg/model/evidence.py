@@ -1,7 +1,8 @@
 """The rows that a model keeps to judge its own errors by. There are never many, however large the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from gpucg.uncertainty.intervals import Intervals
 from gpucg.uncertainty.probabilities import Probabilities
 from gpucg.uncertainty.shapes import Known, Sites
 from gpucg_kernels.arrays import Array, is_sparse, namespace
-from gpucg_kernels.threads import serial_blas
 
 MOST_FEATURES = 256
 """Among more, the second fit would not find those that set the noise."""
 ROUNDING = 1e-9
+
+Refit: TypeAlias = Callable[[Array, Array, Array, Array], Array]
+"""From rows, their targets and their weights to predictions at other rows, by a fit that learns everything anew."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,12 @@ class Examples:
     """Rows that are related, by a group or by their order, are in the same one of a few parts."""
     tuned: float
     """How many numbers were tuned on the folds, for each training row."""
+    refitted: bool
+    """Whether these are all the rows, and so few that the folds' residuals are better made anew."""
     X: Annotated[Array, Axes("ed")] = None
     """None under a precomputed kernel."""
 
-    def intervals(self, function: Function, residuals: Array, backend: str) -> list[Intervals]:
+    def intervals(self, function: Function, residuals: Array, backend: str, refit: Refit) -> list[Intervals]:
         """For each target."""
         predictions, variances = self.predictions, np.zeros(residuals.shape)
         noise = np.abs(residuals).max(axis=0) ** 2  # any unit will do where there is no variance
@@ -59,6 +64,8 @@ class Examples:
             for fold in np.unique(self.folds):
                 rows = np.flatnonzero(self.folds == fold)
                 variances[rows] = function.variance(self.X[rows], backend, int(fold), quick=True)
+        if self.refitted:
+            residuals = self._honest_residuals(predictions + residuals, refit)
         if len(self.others):
             pairs = zip((predictions, residuals, variances), function.left_out(self.others, backend), strict=True)
             predictions, residuals, variances = map(np.concatenate, pairs)
@@ -66,17 +73,23 @@ class Examples:
         predictions = predictions * (np.abs(predictions) > ROUNDING * np.abs(residuals).max(axis=0))
         sites = _by_target(self.X, predictions, variances)
         known = [Known(at, own, self.weights, self.parts) for at, own in zip(sites, residuals.T, strict=True)]
-        with serial_blas():
-            return [
-                intervals.calibrate(*own, self.folds, self.tuned)
-                for own in zip(known, noise, overconfidence, strict=True)
-            ]
+        return [
+            intervals.calibrate(*own, self.folds, self.tuned) for own in zip(known, noise, overconfidence, strict=True)
+        ]
 
     def sites(self, function: Function, X: Array, predictions: Array, backend: str) -> list[Sites]:
         """New rows, as each target's intervals take them."""
         if self.X is None:
             return _by_target(None, predictions, namespace(X).zeros(predictions.shape))
         return _by_target(X, predictions, function.variance(X, backend, quick=True))
+
+    def _honest_residuals(self, y: Array, refit: Refit) -> Array:
+        """A geometry that was learned on a few rows fits them far better than it does new ones."""
+        residuals = np.empty_like(y)
+        for fold in np.unique(self.folds):
+            held, rest = np.flatnonzero(self.folds == fold), np.flatnonzero(self.folds != fold)
+            residuals[held] = y[held] - refit(self.X[rest], y[rest], self.weights[rest], self.X[held])
+        return residuals
 
 
 def _by_target(X: Array | None, predictions: Array, variances: Array) -> list[Sites]:

@@ -76,28 +76,26 @@ class Expansion(Remembering):
 
         return _by_pieces(of_rows, X, xp, len(coefficients) * (X.shape[1] + points.shape[1]))
 
+    @serial_blas()
     def variance(self, X: Array, backend: str, fold: int | None = None, quick: bool = False) -> Array:
         """Of the function, as (rows, targets) beside X. With a `fold`, of the fit that left that fold out."""
-        with serial_blas():
-            posterior = self._posterior(backend)
-            return _by_pieces(
-                lambda rows: posterior.variance(self.kernel.points(rows), fold, quick), X, posterior.xp, 1
-            )
+        posterior = self._posterior(backend)
+        return _by_pieces(lambda rows: posterior.variance(self.kernel.points(rows), fold, quick), X, posterior.xp, 1)
 
+    @serial_blas()
     def noise(self, backend: str) -> Array:
         """The variance of each target about the function, on the host."""
-        with serial_blas():
-            return self._posterior(backend).noise
+        return self._posterior(backend).noise
 
+    @serial_blas()
     def overconfidence(self, backend: str) -> Array:
         """For each target, the factor by which the deviation is too small in gaps between the rows."""
-        with serial_blas():
-            return np.array(list(map(self._posterior(backend).overconfidence, range(len(self.coefficients)))))
+        return np.array(list(map(self._posterior(backend).overconfidence, range(len(self.coefficients)))))
 
+    @serial_blas()
     def left_out(self, rows: Array, backend: str) -> LeftOut:
         """For these of its points, which must be the rows that it was fitted to."""
-        with serial_blas():
-            return self._posterior(backend).left_out(rows)
+        return self._posterior(backend).left_out(rows)
 
     @property
     def _precision(self) -> str:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated
 
 import numpy as np
 
-from gpucg.model.evidence import Examples, Labels
+from gpucg.model.evidence import Examples, Labels, Refit
 from gpucg.model.functions import Function
 from gpucg.model.memo import Remembering
 from gpucg.runtime.communicator import Communicator
 from gpucg.runtime.records import Axes
 from gpucg.uncertainty.weighting import check_coverage, conformal_quantile
 from gpucg_kernels.arrays import Array, namespace
+from gpucg_kernels.threads import serial_blas
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Model(Remembering):
         """(rows, targets, features)"""
         return self.function.gradient(X, backend)
 
-    def bounds(self, X: Array, backend: str, comm: Communicator, coverage: float) -> Array:
+    @serial_blas()
+    def bounds(self, X: Array, backend: str, comm: Communicator, coverage: float, refit: Refit) -> Array:
         """(rows, targets, 2): the lower and the upper."""
         check_coverage(coverage, len(self.residuals))
         xp, examples, values = namespace(X), self.examples, self.function(X, backend, comm)
@@ -51,11 +54,13 @@ class Model(Remembering):
             equal = np.ones(len(self.residuals))
             reach = xp.asarray([[conformal_quantile(np.abs(own), equal, coverage)] for own in self.residuals.T])
         else:
-            intervals = self.remembered("intervals", lambda: examples.intervals(self.function, self.residuals, backend))
+            calibrate = partial(examples.intervals, self.function, self.residuals, backend, refit)
+            intervals = self.remembered("intervals", calibrate)
             sites = examples.sites(self.function, X, values, backend)
             reach = xp.stack([own.reach(at, coverage) for own, at in zip(intervals, sites, strict=True)], axis=1)
         return (values + xp.asarray(self.offset))[:, :, None] + reach * xp.asarray([-1.0, 1.0])
 
+    @serial_blas()
     def log_probabilities(self, scores: Array) -> Array:
         """From a classifier's `values` to (rows, classes)."""
         labels = self.labels

@@ -16,7 +16,7 @@ FAMILIAR_SHARE = 0.99
 """Past this quantile of the known rows' variances, residuals say too little, and the Gaussian process takes over."""
 UNFAMILIAR_MARGIN = 1.2
 """Its overconfidence there is measured on a few regions, so only to about this factor."""
-OPTIMISM_PER_TUNED, MOST_USUAL_OPTIMISM = 3.0, 0.15
+OPTIMISM_PER_TUNED, MOST_USUAL_OPTIMISM = 2.0, 0.15
 """As logarithms. They were measured on fits of 20 to 600 rows."""
 
 

@@ -1,4 +1,4 @@
-"""Bring the second fit's inputs to a variance near 1. No scale goes on past the range of the rows that it was made on."""
+"""Bring the second fit's inputs to a variance near 1. Each scale is constant past the range of its rows."""
 
 from typing import NamedTuple
 

@@ -13,7 +13,7 @@ from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
 from gpucg.operators.protocols import Kernel
 from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, squared_norms, to_host
 from gpucg_kernels.dense import squared_distances
-from gpucg_kernels.threads import in_order, threaded_blas
+from gpucg_kernels.threads import in_order
 
 EXACT_ROWS = 2048
 LEAST_EXACT_NOISE, LEAST_NOISE = 1e-12, 1e-10
@@ -48,10 +48,8 @@ class ExactVariance:
     def __init__(self, kernel: Kernel, points: Array, noise: Array) -> None:
         self.kernel, self.points, self.noise = kernel, points, _resolvable(kernel, points, noise, LEAST_EXACT_NOISE)
         gram = to_host(add_to_diagonal(kernel.exact_block(points, points), self.noise))
-        with (
-            threaded_blas()
-        ):  # LAPACK's substitution stays accurate at the least noise, which `inverse_cholesky` is not
-            inverse, _ = scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(gram, lower=True), lower=1)
+        # LAPACK's substitution stays accurate at the least noise, which `inverse_cholesky` does not.
+        inverse, _ = scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(gram, lower=True), lower=1)
         self.inverse_factor = namespace(points).asarray(inverse)
 
     def at(self, x: Array, quick: bool) -> Array:
