@@ -47,7 +47,8 @@ def cell(
     model = KernelCGRegressor(**settings)
     model.fit(X[:100], y[:100])
     fit, predict = timed(partial(model.fit, X, y))[0], best_time(partial(model.predict, X), 2)
-    x, z = model.model_.function.kernel.points(X).astype(dtype), model.model_.function.points.astype(dtype)
+    function: Any = model.model_.function
+    x, z = function.kernel.points(X).astype(dtype), function.points.astype(dtype)
     build, K = timed(partial(KernelOperator, x, z, kernel=kernel))
     product = best_time(partial(K.dot, model.dual_coef_), 2)
     square = K if solver == "projected" else KernelOperator(x, kernel=kernel)

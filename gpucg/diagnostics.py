@@ -20,7 +20,7 @@ CPU_ROWS, GPU_ROWS, FITTED_ROWS, CHECKED_ROWS = 4001, 50_001, 2001, 100
 PRODUCT_LIMITS = {"float32": 1e-5, "float64": 1e-12}
 FIT_LIMIT = 0.05
 """On a target with no noise, relative to its size."""
-SOLVERS = ("plain", "preconditioned", "projected")
+SOLVERS = ("plain", "preconditioned", "projected", "local", "direct", "factorised")
 
 
 class Measurement(NamedTuple):

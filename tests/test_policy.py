@@ -1,5 +1,7 @@
 """The choice of a plan, as a table of cases."""
 
+from dataclasses import replace
+
 import pytest
 
 from gpucg.fitting.measuring import HOST_SPEED
@@ -12,8 +14,16 @@ ROUGH, SMOOTH = 0.1, 1e-6
 """What centres leave unexplained."""
 
 
-def policy(rows, left=ROUGH, memory=20e9, seconds=None, small_ridge=False, ranks=1, **request):
-    shape = Shape(rows, row_bytes=320, entry_work=27, held=min(rows // 10, 100_000), ranks=ranks)
+def policy(rows, left=ROUGH, memory=20e9, seconds=None, small_ridge=False, ranks=1, targets=1, **request):
+    shape = Shape(
+        rows,
+        row_bytes=320,
+        distance_work=20,
+        column_work=3.5,
+        held=min(rows // 10, 100_000),
+        ranks=ranks,
+        targets=targets,
+    )
     evidence = Evidence(lambda: Ridge(0.05, small_ridge), lambda _: left)
     return Policy(shape, SolverRequest(**request), Limits(int(memory), HOST_SPEED, seconds), evidence)
 
@@ -27,11 +37,18 @@ def policy(rows, left=ROUGH, memory=20e9, seconds=None, small_ridge=False, ranks
         (dict(rows=50_000, needs_plain="method='pls'"), "plain", False, "pls"),
         (dict(rows=10**6, fixed_ridge=True, memory=1e11), "preconditioned", False, "affordable"),
         (dict(rows=30_000, left=SMOOTH), "preconditioned", False, "affordable"),
-        (dict(rows=100_000, left=SMOOTH), "projected", False, "falls fast"),
-        (dict(rows=10**6, left=SMOOTH), "projected", False, "centres explain"),
+        (dict(rows=95_000, left=SMOOTH), "local", False, "falls fast"),
+        (dict(rows=10**6, left=SMOOTH, seconds=5), "projected", False, "centres explain"),
+        (dict(rows=96_000), "preconditioned", False, "affordable"),
+        (dict(rows=96_001), "local", False, "cost too much"),
+        (dict(rows=10**8), "local", False, "cost too much"),
+        (dict(rows=20_000, targets=1000, classes=True), "factorised", False, "many targets"),
+        (dict(rows=20_000, targets=100, memory=5e8), "preconditioned", False, "affordable"),
+        (dict(rows=3000, prefers_direct="exact data"), "direct", False, "exact data"),
+        (dict(rows=50_000, memory=40e6), "local", False, "cost too much"),
         (dict(rows=50_000, seconds=1), "preconditioned", True, "too much time"),
-        (dict(rows=50_000, memory=40e6), "preconditioned", True, "too much memory"),
-        (dict(rows=400_000, seconds=3600), "preconditioned", False, "affordable"),
+        (dict(rows=500_000, memory=40e6), "preconditioned", True, "too much memory"),
+        (dict(rows=400_000, seconds=3600), "local", False, "cost too much"),
         (dict(rows=300, name="projected", centres=1000), "projected", False, "as asked"),
         (dict(rows=10**6, name="plain"), "plain", False, "as asked"),
     ],
@@ -47,7 +64,7 @@ def test_the_first_plan(case, solver, sampled, reason):
 
 def test_ranks_change_the_plan_only_under_a_time_limit():
     assert policy(400_000, ranks=64).first() == policy(400_000).first()
-    assert policy(400_000, seconds=30, ranks=64).first().rows == 0 < policy(400_000, seconds=30).first().rows
+    assert policy(400_000, seconds=3, ranks=64).first().rows == 0 < policy(400_000, seconds=3).first().rows
 
 
 @pytest.mark.parametrize(("asked", "planned"), [("auto", "float64"), ("float32", "float32")])
@@ -77,3 +94,9 @@ def test_the_harm_of_rounding_is_weighed_against_the_wait(rows, harm, refits):
 def test_a_refusal_names_only_remedies_that_apply(case, error, remedy):
     with pytest.raises(error, match=remedy):
         policy(**case).first()
+
+
+def test_a_plan_says_when_free_memory_changed_it():
+    for memory, cramped in ((20e9, False), (60e6, True)):
+        chooser = policy(50_000, memory=memory)
+        assert replace(chooser, limits=replace(chooser.limits, allowed_memory=2**62)).first().cramped == cramped

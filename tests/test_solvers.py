@@ -183,7 +183,7 @@ def test_sampled_folds_are_the_users_folds(total, count, splits, seed):
     random, count = np.random.default_rng(seed), min(count, total)
     x, parts = random.standard_normal((total, 2)), np.array_split(random.permutation(total), 7)
     folds = tuple(Fold(np.sort(parts[i]), np.union1d(parts[i], parts[6])) for i in range(splits))
-    rows, within = choose_rows(random.permutation(total), count, x.__getitem__, folds, seed)
+    rows, within = choose_rows(random.permutation(total), count, x.__getitem__, folds, seed, np.zeros(0, int))
     assert 0.98 * count <= len(set(rows)) == len(rows) <= count
     for whole, part in zip(folds, within, strict=True):
         assert len(part.held)

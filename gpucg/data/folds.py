@@ -11,7 +11,7 @@ from gpucg_kernels.arrays import Array, to_host
 
 WANTED_HELD = 500
 """Tenths of the rows are held out, each as a fold, until they add up to this many."""
-MOST_HELD = 100_000
+MOST_HELD, MOST_HELD_VALUES = 100_000, 2**23
 MOST_FOLDS = 64
 
 
@@ -28,17 +28,16 @@ def is_splitter(cv: Any) -> bool:
     return not (cv is None or isinstance(cv, (str, int, np.integer)))
 
 
-def draw_folds(cv: Any, data: Data, seed: int, classes: bool) -> tuple[Fold, ...]:
+def draw_folds(cv: Any, data: Data, seed: int) -> tuple[Fold, ...]:
     """A tenth of the rows or of their groups, and more such tenths while the data are small, unless `cv` says."""
     rows = len(data.y)
     if data.groups is not None and (data.groups == data.groups[0]).all():
         raise ValueError("groups must have at least 2 distinct values, so that one can be held out")
     if cv is None or isinstance(cv, str):
         return _random_tenths(data, seed)
-    y = to_host(data.y)
-    labels = y.argmax(axis=1) if classes and y.shape[1] > 1 else y[:, 0]
+    labels = data.labels() if data.classes else to_host(data.y[:, 0])
     if data.groups is None or is_splitter(cv):
-        splitter = check_cv(cv, labels, classifier=classes)
+        splitter = check_cv(cv, labels, classifier=data.classes)
     else:
         splitter = GroupKFold(cv, shuffle=True, random_state=seed)
     folds = []
@@ -63,7 +62,7 @@ def _random_tenths(data: Data, seed: int) -> tuple[Fold, ...]:
     if count < 2:
         return ()
     tenths = min(10, -(-10 * WANTED_HELD // rows))
-    most = MOST_HELD if units is None else max(MOST_HELD * count // rows, 1)
+    most = max(min(MOST_HELD, MOST_HELD_VALUES // data.y.shape[1]) * (count if units is not None else rows) // rows, 1)
     size = count if tenths == 10 else min(tenths * max(count // 10, 1), most, count - 1)
     drawn = np.random.default_rng(seed).choice(rows if usable is None else usable, size, replace=False)
     parts = np.array_split(drawn, min(tenths, size))

@@ -1,6 +1,6 @@
 """The training rows, which stay where the user keeps them and may be larger than memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
 
@@ -64,6 +64,11 @@ class Data:
     def subset(self, rows: Array) -> "Data":
         weight, groups = (None if values is None else values[rows] for values in (self.weight, self.groups))
         return Data(take(self.X, rows), take(self.y, rows), weight, groups, classes=self.classes)
+
+    def with_targets(self, targets: list[int]) -> "Data":
+        if len(targets) == self.y.shape[1]:
+            return self
+        return replace(self, y=self.y[:, namespace(self.y).asarray(targets)])
 
     def labels(self) -> Array:
         """Each row's class, on the host."""

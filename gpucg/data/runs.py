@@ -62,6 +62,11 @@ class Runs:
             held[run, : len(fold.held)] = fold.held
         return held
 
+    @property
+    def held_rows(self) -> Array:
+        """Those of non-zero weight, fold after fold."""
+        return self.held[self.held_weights > 0]
+
     @cached_property
     def held_weights(self) -> Array:
         """Shaped like `held`. They add up to 1."""
@@ -92,9 +97,13 @@ class Targets:
         gain = runs.counts / (runs.counts - runs.unlabelled)  # Theorem 2.3: the targets are (ñ/n)·(y, 0, …, 0)
         return xp.asarray(gain)[:, None, None] * xp.concatenate([y, xp.zeros((len(y), runs.unlabelled))], axis=1)
 
+    def at(self, rows: Array, xp: ModuleType) -> Array:
+        """(targets, rows)"""
+        return self._centred(take(self.y, rows), xp)
+
     def held_out(self, runs: Runs) -> Array:
         """(runs, targets, most held-out rows)"""
-        y = self._centred(take(self.y, runs.held.ravel()), runs.xp)
+        y = self.at(runs.held.ravel(), runs.xp)
         return y.reshape(len(self), *runs.held.shape).swapaxes(0, 1)
 
     def _centred(self, y: Array, xp: ModuleType) -> Array:

@@ -5,20 +5,33 @@ from collections.abc import Callable
 import numpy as np
 
 from gpucg.data.folds import Fold
+from gpucg.data.rows import Data
 from gpucg_kernels.arrays import Array, squared_norms, to_host
 
 CANDIDATES_PER_ROW = 16
+ROWS_PER_CLASS = 50
 FAR_SHARE = 0.02
 """Far rows are rare, and no others can predict them. Choosing rows by x alone does not bias a regression."""
 
 
+def from_each_class(data: Data, count: int, seed: int) -> Array:
+    """Rows that keep every class in a sample of `count`, however rare it is."""
+    rows = data.draw(seed, len(data.y))
+    labels = data.labels()[rows]
+    order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
+    ranks = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return rows[order[ranks < np.clip(count // (2 * len(sizes)), 1, ROWS_PER_CLASS)]]
+
+
 def choose_rows(
-    candidates: Array, count: int, points: Callable[[Array], Array], folds: tuple[Fold, ...], seed: int
+    candidates: Array, count: int, points: Callable[[Array], Array], folds: tuple[Fold, ...], seed: int, required: Array
 ) -> tuple[Array, tuple[Fold, ...]]:
-    """At most `count` of the shuffled `candidates`, sorted, and the folds among them."""
+    """The `required` rows and, up to `count` in all, the first of the shuffled `candidates`; and their folds."""
+    count = max(count - len(required), count // 2)
     drawn, spare = np.split(candidates, [count - int(FAR_SHARE * count)])
     drawn = _with_held_rows(drawn, folds, seed)
-    rows = np.union1d(drawn, _farthest(np.sort(spare), count - len(drawn), points(drawn[-4096:]), points))
+    far = _farthest(np.sort(spare), count - len(drawn), points(drawn[-4096:]), points)
+    rows = np.unique(np.concatenate([drawn, far, required]))
     # Only random rows are scored, so that the held-out error and the intervals hold for a random row.
     random = np.isin(rows, drawn)
     return rows, tuple(

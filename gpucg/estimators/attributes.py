@@ -12,6 +12,8 @@ from gpucg.fitting.fit import TargetGroup
 from gpucg.fitting.plan import Plan
 from gpucg.model.model import Model
 from gpucg.operators.lazy import USERS_OWN
+from gpucg.solvers.factorised import Factorised
+from gpucg.solvers.local import Local
 from gpucg.solvers.projected import Projected
 from gpucg.solvers.solution import Stop
 from gpucg.tables.encoding import Encoding
@@ -99,7 +101,7 @@ class FittedAttributes(Parameters):
 
     @property
     def n_centers_(self) -> int:
-        projected = isinstance(self.plan_.solver, Projected)
+        projected = isinstance(self.plan_.solver, (Projected, Factorised))
         return _present(len(self.model_.function.coefficients.T) if projected else None)
 
     @property
@@ -178,7 +180,7 @@ class FittedAttributes(Parameters):
     def _by_training_row(self, group: TargetGroup) -> Array:
         """Copies of a row, which were fitted as one, share its coefficient."""
         coefficients, places, plan = group.model.function.coefficients.T, self._fitted.fit.places, group.report.plan
-        if places is None or plan.rows or isinstance(plan.solver, Projected):
+        if places is None or plan.rows or isinstance(plan.solver, (Projected, Factorised, Local)):
             return coefficients
         copies = np.bincount(places)
         return np.concatenate([coefficients[places] / copies[places, None], coefficients[len(copies) :]])

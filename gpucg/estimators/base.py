@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.class_weight import compute_class_weight
@@ -95,7 +95,7 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
             if unlabelled and (X_unlabeled.shape[0] if hasattr(X_unlabeled, "shape") else len(X_unlabeled)):
                 data = replace(data, unlabelled=self._features(X_unlabeled, interface))
             check_values(data, seed, runtime)
-            settings = to_settings(self, seed, is_classifier(self), data.unlabelled is not None)
+            settings = to_settings(self, seed, data.unlabelled is not None)
             kernel = replace(settings.kernel, lengthscale=interface.by_feature(self.lengthscale))
             yield Posed(data, replace(settings, kernel=kernel), runtime, interface)
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,7 +69,17 @@ KERNELS: tuple[str | Values, ...] = (
 SCALES = _positive("a positive number or one per feature", lambda v: checked_lengthscale(v, np.size(v)))
 SIZE = _positive("a number of bytes or a size such as '4GB'", to_bytes)
 NUMPY_FLOAT = Values("", lambda v: isinstance(v, (type, np.dtype)) and v in (np.float32, np.float64))
-SOLVERS = ("auto", "plain", "preconditioned", "projected", _instance("a model's plan_", Plan))
+SOLVERS = (
+    "auto",
+    "plain",
+    "preconditioned",
+    "projected",
+    "local",
+    "direct",
+    "factorised",
+    _instance("a model's plan_", Plan),
+)
+ON_CENTRES = ("projected", "local", "factorised")
 SPLITS = Values(
     "a splitter or a list of (train, test) rows",
     lambda v: not isinstance(v, (str, bytes, dict)) and (hasattr(v, "split") or isinstance(v, Iterable)),
@@ -79,7 +89,7 @@ RANKS = Values("an mpi4py communicator", lambda v: hasattr(v, "Allreduce"))
 
 @dataclass(eq=False, repr=False)
 class Parameters:
-    kernel: str | Profile = _setting("The kernel", "matern32", *KERNELS)
+    kernel: str | Profile = _setting("The kernel", "auto", *KERNELS)
     lengthscale: Any = _setting("Length scales, learned or given", "auto", "auto", "per_feature", "shared", SCALES)
     stopping: str | int | Discrepancy = _setting(
         "When to stop", "auto", "auto", _whole(0), _instance("a Discrepancy", Discrepancy)
@@ -130,8 +140,9 @@ def check_parameters(parameters: Parameters, unlabelled: bool = False) -> None:
     open_constants = isinstance(rule, Discrepancy) and None in (rule.s, rule.D)
     for wrong, message in (
         (cause and solver.name not in ("auto", "plain"), f"{cause} needs solver='plain', not {solver.name!r}"),
-        (ridge and solver.name == "projected", "method='ridge' solves for all rows, so it cannot be projected"),
-        (solver.centres and solver.name != "projected", f"n_centers needs solver='projected', not {solver.name!r}"),
+        (ridge and solver.name in ON_CENTRES, f"method='ridge' solves for all rows at once, unlike {solver.name!r}"),
+        (solver.centres and solver.name not in ON_CENTRES, f"n_centers needs solver='projected', not {solver.name!r}"),
+        (rule != "auto" and solver.name in ("direct", "factorised"), f"solver={solver.name!r} takes no steps"),
         (discrepancy and parameters.method != "cg", "a Discrepancy needs method='cg'"),
         (ridge and rule != "auto" and not solver.fixed_ridge, "the ridge path needs stopping='auto'"),
         (unlabelled and ridge, "X_unlabeled needs method='cg' or 'pls'"),
@@ -142,11 +153,14 @@ def check_parameters(parameters: Parameters, unlabelled: bool = False) -> None:
             raise ValueError(f"These settings conflict: {message}")
 
 
-def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bool) -> Settings:
+def to_settings(parameters: Parameters, seed: int, unlabelled: bool) -> Settings:
     """The values that the fit works from."""
     p = parameters
     solver, forward = _solver_request(p, unlabelled), isinstance(p.cv, TimeSeriesSplit)
-    kernel = KernelRequest(p.kernel, p.lengthscale, bool(p.standardize), int(p.degree), float(p.coef0), forward)
+    # Length scales that are given go with one kernel, known in advance.
+    family = "matern32" if p.kernel == "auto" and not isinstance(p.lengthscale, str) else p.kernel
+    kernel = KernelRequest(family, p.lengthscale, bool(p.standardize), int(p.degree), float(p.coef0), forward)
+    kernel = replace(kernel, dense_points=solver.name not in ("auto", "plain", "direct"))
     stopping = StoppingRequest(
         method=p.method,
         rule=p.stopping if isinstance(p.stopping, Discrepancy) else _unless_auto(p.stopping, int),
@@ -155,7 +169,7 @@ def to_settings(parameters: Parameters, seed: int, classes: bool, unlabelled: bo
         most_steps=p.max_iter,
     )
     plan = p.solver if isinstance(p.solver, Plan) else None
-    return Settings(kernel, solver, stopping, seed, p.cv, classes, plan)
+    return Settings(kernel, solver, stopping, seed, p.cv, plan)
 
 
 def _solver_request(parameters: Parameters, unlabelled: bool) -> SolverRequest:

@@ -17,7 +17,7 @@ def parameters(header: Node) -> Node:
 def content(header: Node, arrays: dict[str, Array]) -> Node:
     facts = header["facts"]
     function = {name: arrays[name] for name in ("points", "coefficients", "stages")}
-    function |= {"kernel": _kernel(header, arrays), "dtype": facts["plan"]["dtype"]}
+    function |= {"kind": "expansion", "kernel": _kernel(header, arrays), "dtype": facts["plan"]["dtype"]}
     report = {
         "plan": _plan(facts["plan"]),
         "backend": facts["plan"]["backend"],

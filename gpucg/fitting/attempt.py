@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpucg.data.folds import Fold
-from gpucg.data.rows import Data, take
+from gpucg.data.rows import Data
 from gpucg.data.runs import Runs, Targets
-from gpucg.data.sampling import CANDIDATES_PER_ROW, choose_rows
+from gpucg.data.sampling import CANDIDATES_PER_ROW, choose_rows, from_each_class
 from gpucg.fitting.plan import Plan
 from gpucg.fitting.rules import Rules
 from gpucg.krylov.stopping import StopReason
 from gpucg.runtime.runtime import Runtime
+from gpucg.solvers.local import Local
 from gpucg.solvers.problem import Problem
-from gpucg.solvers.solution import Solution, side_by_side
-from gpucg_kernels.arrays import Array, move
+from gpucg.solvers.solution import MOST_STAGE_BYTES, Solution, side_by_side
+from gpucg_kernels.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,31 @@ def attempt(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: 
 
 
 def _solve(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: Runtime) -> Solution:
-    prepared = plan.solver.prepare(problem, plan.ridge, plan.precision, runtime)
+    assert not isinstance(plan.solver, Local)
+    targets, batch = Targets(problem.data.y, offset), plan.batch or len(offset)
+    first = problem if batch == len(targets) else replace(problem, data=replace(problem.data, y=targets[:batch].y))
+    prepared = plan.solver.prepare(first, plan.ridge, plan.precision, runtime)
     stopping = rules.under(plan, problem, prepared.dtype)
-    return prepared.solve(Targets(problem.data.y, offset), stopping, runtime)
+    if batch == len(targets):
+        return prepared.solve(targets, stopping, runtime)
+    solutions = []
+    for start in range(0, len(targets), batch):
+        own, share = slice(start, start + batch), batch / (len(targets) - start)
+        batch_stopping = replace(stopping, rules=stopping.rules and stopping.rules[own])
+        solution = prepared.solve(targets[own], batch_stopping, runtime.within(f"targets from {start}").hurried(share))
+        too_large = solution.stages.nbytes * len(targets) / batch > min(MOST_STAGE_BYTES, runtime.memory_limit // 8)
+        solutions.append(replace(solution, stages=None) if too_large else solution)
+    return side_by_side(solutions, sum(solution.passes for solution in solutions))
 
 
 def _sampled(problem: Problem, count: int, runtime: Runtime) -> Problem:
     """The same problem on a sample of `count` rows."""
     data, seed = problem.data, problem.spectrum.seed
 
-    def points(rows: Array) -> Array:
-        return problem.kernel.points(move(take(data.X, rows), runtime.xp))
-
     def choose() -> tuple[Array, tuple[Fold, ...]]:
         candidates = data.draw(seed, max(count, min(CANDIDATES_PER_ROW * count, runtime.most_drawn)))
-        return choose_rows(candidates, count, points, problem.runs.folds, seed)
+        required = from_each_class(data, count, seed) if data.classes else candidates[:0]
+        return choose_rows(candidates, count, problem.points_at, problem.runs.folds, seed, required)
 
     rows, folds = runtime.comm.broadcast(choose)
     data = data.subset(rows)

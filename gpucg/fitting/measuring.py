@@ -6,9 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from gpucg.fitting.policy import Evidence, Limits, Policy
-from gpucg.fitting.settings import Settings
-from gpucg.metric.ridge import estimate_ridge, given_ridge
+from gpucg.fitting.policy import MOST_BATCHED, Evidence, Limits, Policy
+from gpucg.fitting.settings import Settings, SolverRequest
+from gpucg.metric.request import LearnedKernel
+from gpucg.metric.ridge import Ridge, estimate_ridge, given_ridge
+from gpucg.metric.search import UNLEARNED_RIDGE
 from gpucg.runtime.runtime import Runtime
 from gpucg.solvers.problem import Problem
 from gpucg_kernels.arrays import is_sparse, to_host
@@ -20,32 +22,54 @@ FLOAT64_ROWS = 1000
 """Up to here float64 costs nothing."""
 
 
-def make_policy(problem: Problem, settings: Settings, learned_ridge: float | None, runtime: Runtime) -> Policy:
-    request, rows = settings.solver, problem.runs.rows
-    if request.precision == "auto" and rows <= FLOAT64_ROWS and runtime.backend != "triton":
-        request = replace(request, precision="float64")
-    if is_sparse(problem.spectrum.sample.x):
-        if request.name not in ("auto", "plain"):
-            raise ValueError(f"A matrix this sparse needs solver='plain', not {request.name!r}")
-        request = replace(request, needs_plain=request.needs_plain or "sparse points")
-    if (alpha := settings.stopping.alpha) is not None:
-        ridge = partial(given_ridge, alpha, problem.data.mean_weight, rows)
-    else:
-        blocks = int(np.clip(24 * runtime.seconds_allowed, 6, 64))  # each takes a few milliseconds
-        sample = problem.spectrum.sample
-        ridge = partial(
-            estimate_ridge, problem.kernel, sample, rows, request.precision, settings.seed, learned_ridge, blocks
-        )
+def make_policy(problem: Problem, settings: Settings, learned: LearnedKernel, runtime: Runtime) -> Policy:
+    request = _request(problem, settings, runtime)
+    ridge = partial(_ridge, problem, settings, learned, request.precision, runtime)
     speed = DEVICE_SPEED if runtime.on_device else HOST_SPEED
     if runtime.timed and settings.plan is None and not request.needs_plain:
         speed = _measured_speed(problem, runtime)
     evidence = Evidence(cache(ridge), problem.spectrum.unexplained)
-    return at_present(Policy(problem.shape(runtime), request, Limits(runtime.budget, speed), evidence), runtime)
+    return at_present(
+        Policy(
+            problem.shape(runtime),
+            request,
+            Limits(runtime.budget, speed, allowed_memory=runtime.memory_limit),
+            evidence,
+        ),
+        runtime,
+    )
 
 
 def at_present(policy: Policy, runtime: Runtime) -> Policy:
     """The same policy, with the time that is now left."""
     return replace(policy, limits=replace(policy.limits, seconds=runtime.seconds_left)) if runtime.timed else policy
+
+
+def _request(problem: Problem, settings: Settings, runtime: Runtime) -> SolverRequest:
+    """What the user asked of the solver, and what the data do."""
+    request = replace(settings.solver, classes=problem.data.classes)
+    if request.precision == "auto" and problem.runs.rows <= FLOAT64_ROWS and runtime.backend != "triton":
+        request = replace(request, precision="float64")
+    sparse = is_sparse(problem.spectrum.sample.x)
+    causes = {
+        "many classes": problem.data.classes and problem.data.y.shape[1] > MOST_BATCHED,
+        "sparse points": sparse and settings.kernel.learns_scales,
+    }
+    if settings.stopping.is_default and not request.needs_plain:
+        request = replace(request, prefers_direct=next((cause for cause in causes if causes[cause]), None))
+    if sparse and request.name not in ("auto", "plain", "direct"):
+        raise ValueError(f"A matrix this sparse needs solver='plain' or 'direct', not {request.name!r}")
+    return replace(request, needs_plain=request.needs_plain or "sparse points") if sparse else request
+
+
+def _ridge(problem: Problem, settings: Settings, learned: LearnedKernel, precision: str, runtime: Runtime) -> Ridge:
+    rows, sample = problem.runs.rows, problem.spectrum.sample
+    if (alpha := settings.stopping.alpha) is not None:
+        return given_ridge(alpha, problem.data.mean_weight, rows)
+    if is_sparse(sample.x):  # they have no blocks of neighbours
+        return Ridge((learned.ridge or UNLEARNED_RIDGE) * float(problem.kernel.diagonal(sample.x).mean()), False)
+    blocks = int(np.clip(24 * runtime.seconds_allowed, 6, 64))  # each takes a few milliseconds
+    return estimate_ridge(problem.kernel, sample, rows, precision, settings.seed, learned.ridge, blocks)
 
 
 def _measured_speed(problem: Problem, runtime: Runtime) -> float:

@@ -5,12 +5,17 @@ from typing import Annotated, TypeAlias
 
 from pydantic import Field
 
+from gpucg.solvers.direct import Direct
+from gpucg.solvers.factorised import Factorised
+from gpucg.solvers.local import Local
 from gpucg.solvers.plain import Plain
 from gpucg.solvers.preconditioned import Preconditioned
 from gpucg.solvers.problem import Memory, Shape
 from gpucg.solvers.projected import Projected
 
-AnySolver: TypeAlias = Annotated[Plain | Preconditioned | Projected, Field(discriminator="name")]
+AnySolver: TypeAlias = Annotated[
+    Plain | Preconditioned | Projected | Direct | Factorised | Local, Field(discriminator="name")
+]
 
 
 @dataclass(frozen=True)
@@ -23,10 +28,14 @@ class Plan:
     ridge: float = 0.0
     rows: int = 0
     """If not 0, only a sample of this many rows is fitted."""
+    batch: int = 0
+    """If not 0, the targets are solved for this many at a time."""
     effort: float = 1.0
     """The fraction of the usual search for a kernel that `max_time` allowed."""
     last_step: int | None = None
     """Where `max_time` ended the iteration."""
+    cramped: bool = False
+    """Whether another plan would have been chosen with more memory free."""
     expected_seconds: float = 0.0
     reason: str = ""
     others: tuple["Plan", ...] = ()
@@ -35,10 +44,16 @@ class Plan:
     def shape(self, whole: Shape) -> Shape:
         """What the solver sees of a problem of that shape."""
         dtype = "float64" if self.precision == "float64" else "float32"
-        return replace(whole, rows=self.rows or whole.rows, dtype=dtype)
+        return replace(whole, rows=self.rows or whole.rows, targets=self.batch or whole.targets, dtype=dtype)
 
     def memory(self, whole: Shape) -> Memory:
-        return self.solver.memory(self.shape(whole))
+        shape = self.shape(whole)
+        finished = 2 * 8 * (whole.targets - shape.targets) * (shape.rows + shape.runs * shape.held)  # and then joined
+        return self.solver.memory(shape).plus(Memory(finished))
+
+    def work(self, whole: Shape) -> float:
+        shape = self.shape(whole)
+        return self.solver.work(shape) * whole.targets / shape.targets
 
     def __str__(self) -> str:
         sample = f" on {self.rows:,} sampled rows" if self.rows else ""

@@ -48,6 +48,12 @@ def make_report(best: Attempt, rules: Rules, data: Data) -> Report:
 def shortfalls(reports: list[Report], data: Data) -> list[str]:
     """What the user should be warned of."""
     found = [_shortfall(stop, is_ridge=report.alphas is not None) for report in reports for stop in report.stops]
+    if left_out := [report for report in reports if report.plan.rows]:
+        found.append(
+            f"Only {left_out[0].rows:,} of {len(data.y):,} rows were fitted, because {left_out[0].plan.reason}. "
+            "Allow more time or memory to use them all."
+        )
+    found += [f"Little memory is free, so the plan is not the usual one: {r.plan}" for r in reports if r.plan.cramped]
     unlabelled = data.rows - len(data.y)
     if (needed := max(count for report in reports for count in report.unlabelled_needed or [0])) > unlabelled:
         found.append(f"The rate of Theorem 2.3 needs {needed:,} unlabelled rows, but X_unlabeled has {unlabelled:,}.")

@@ -1,6 +1,6 @@
 """What a fit is asked for, as plain values that have been checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpucg.fitting.plan import Plan
@@ -17,6 +17,9 @@ class SolverRequest:
     """The setting, if any, that defines an estimator which only the plain solver computes."""
     fixed_steps: bool = False
     fixed_ridge: bool = False
+    classes: bool = False
+    prefers_direct: str | None = None
+    """What it is about the data, if anything, that an iteration serves badly."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class StoppingRequest:
     """With None, ridge tries the whole path."""
     tolerance: float | None = None
     most_steps: int | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return self == StoppingRequest()
 
     @property
     def validates(self) -> bool:
@@ -42,10 +49,15 @@ class Settings:
     stopping: StoppingRequest
     seed: int
     cv: Any = None
-    classes: bool = False
-    """Whether the targets are indicators of classes."""
     plan: Plan | None = None
     """One to follow, in place of the policy's."""
+
+    def for_group(self, index: int) -> "Settings":
+        """For one of the groups of targets."""
+        if self.plan is None:
+            return self
+        plans = [replace(self.plan, others=()), *self.plan.others]
+        return replace(self, plan=plans[index if index < len(plans) else 0])
 
     @property
     def merges_rows(self) -> bool:

@@ -20,7 +20,7 @@ class Split:
 
 
 def split(data: Data, settings: Settings, runtime: Runtime) -> Split:
-    validates = settings.cv is not None or settings.stopping.validates
+    validates = settings.cv is not None or settings.stopping.validates or settings.solver.name == "local"
     copies = None
     if validates or settings.kernel.learns_scales:
         copies = runtime.comm.broadcast(lambda: find_copies(data.X, data.y, settings.seed))
@@ -28,8 +28,8 @@ def split(data: Data, settings: Settings, runtime: Runtime) -> Split:
 
     def draw() -> tuple[Fold, ...]:
         if copies is None or not is_splitter(settings.cv):
-            return draw_folds(settings.cv, merged.data, settings.seed, settings.classes)
-        as_given = draw_folds(settings.cv, data, settings.seed, settings.classes)
+            return draw_folds(settings.cv, merged.data, settings.seed)
+        as_given = draw_folds(settings.cv, data, settings.seed)
         return keep_copies_together(as_given, copies, merged, settings.seed)
 
     folds = runtime.decide("folds", tuple[Fold, ...], draw) if validates else ()

@@ -12,6 +12,8 @@ TRIFLE = 0.002
 """A smaller relative fall in the held-out squared error is no gain."""
 LUCK = 0.005
 """An early dip of this size in the held-out squared error is chance."""
+FEW_HELD = 10
+"""With this many held-out rows, one model's squared error is often twice an equally good one's."""
 OTHER_RIDGE_MARGIN = 0.015
 """By how much another ridge must beat the planned one."""
 
@@ -105,6 +107,27 @@ def settled(history: History) -> Choice:
     step = max(choice.step, min(best, _latest(history)))
     reason = StopReason.CROSS_VALIDATED if _has_settled(history.residual[:, :, 0], error) else None
     return replace(choice, step=step, ridge=ridge, reason=reason)
+
+
+def doubting(rule: Rule, held: int) -> Rule:
+    """`rule`, unless the `held` rows are so few that their seeing no gain is no evidence that there is none.
+
+    The latest iterate then stands, short of those whose error is worse by more than chance could make it.
+    """
+    chance = 1 + (FEW_HELD / max(held, 1)) ** 3
+    if held > 3 * FEW_HELD:
+        return rule
+
+    def choose(history: History) -> Choice:
+        choice = rule(history)
+        error = history.error[:, choice.ridge]
+        if error.min() < error[0] / 2:
+            return choice
+        last = int(np.flatnonzero(error <= chance * error.min())[-1])
+        step = _latest(history) if last == len(error) - 1 else min(last, _latest(history))
+        return replace(choice, step=max(step, choice.step), validated_step=max(last, choice.validated_step))
+
+    return choose
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
+from gpucg.model.expansion import Expansion
 from gpucg.model.functions import Function
 from gpucg.runtime.records import Axes
 from gpucg.uncertainty import intervals, probabilities
@@ -67,6 +68,7 @@ class Examples:
         if self.refitted:
             residuals = self._honest_residuals(predictions + residuals, refit)
         if len(self.others):
+            assert isinstance(function, Expansion)
             pairs = zip((predictions, residuals, variances), function.left_out(self.others, backend), strict=True)
             predictions, residuals, variances = map(np.concatenate, pairs)
         # These predictions are targets less residuals. The rounding error of a flat fit's would betray the targets.

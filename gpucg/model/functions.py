@@ -1,7 +1,10 @@
 """The functions that a model may hold."""
 
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
 
 from gpucg.model.expansion import Expansion
+from gpucg.model.mosaic import Mosaic
 
-Function: TypeAlias = Expansion
+Function: TypeAlias = Annotated[Expansion | Mosaic, Field(discriminator="kind")]

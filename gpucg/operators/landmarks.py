@@ -7,7 +7,7 @@ from scipy.linalg import lapack
 
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
 from gpucg.operators.protocols import Kernel
-from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_host
+from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, squared_norms, to_host
 from gpucg_kernels.threads import in_order, threaded_blas
 
 TILE_ENTRIES = 2**16
@@ -15,14 +15,14 @@ TILE_ENTRIES = 2**16
 
 def large_block(kernel: Kernel, x: Array, z: Array, dtype: str = "float64") -> Array:
     """`kernel.block` of two lists of points. On the host it goes by tiles, whose temporaries stay in cache."""
-    if on_device(x):
+    if on_device(x) or is_sparse(x):
         return kernel.block(x, z, dtype)
-    out, step = np.empty((len(x), len(z)), dtype), max(32, TILE_ENTRIES // len(z))
+    out, step = np.empty((x.shape[0], z.shape[0]), dtype), max(32, TILE_ENTRIES // z.shape[0])
 
     def fill(start: int) -> None:
         out[start : start + step] = kernel.block(x[start : start + step], z, dtype)
 
-    list(in_order(fill, range(0, len(x), step)))
+    list(in_order(fill, range(0, x.shape[0], step)))
     return out
 
 

@@ -12,14 +12,15 @@ LINE_SECONDS = 10
 
 
 class Display:
-    def __init__(self, visible: bool) -> None:
-        self.visible = visible
+    def __init__(self, visible: bool, logged: bool = True) -> None:
+        self.visible, self.logged = visible, logged
         self._bar: Any = None
         self._passes, self._expected, self._entries, self._status = 0, 1, 0.0, ""
         self._began = self._printed = 0.0
 
     def say(self, message: str) -> None:
-        logger.info(message)
+        if self.logged:
+            logger.info(message)
         if self.visible:
             tqdm.write(message, file=sys.stderr)
 
@@ -37,6 +38,11 @@ class Display:
         self._printed -= LINE_SECONDS * (step == 1)  # the first estimate should not wait
         self.within(0.0)
 
+    def cells(self, done: int, cells: int) -> None:
+        """For the local solver, whose `begin` counts cells in place of passes."""
+        self._passes, self._status = done, f"cell {done:,} of {cells:,}"
+        self.within(0.0)
+
     def within(self, fraction: float) -> None:
         """`fraction` of the current pass is done."""
         now, done = time.monotonic(), self._passes + fraction
@@ -46,7 +52,8 @@ class Display:
             return
         self._printed, seconds = now, (now - self._began) / done
         left = tqdm.format_interval(seconds * max(self._expected - done, 0))
-        text = f"{self._status}, {self._entries / seconds / 1e9:.3g}e9 entries/s, about {left} left"
+        speed = f", {self._entries / seconds / 1e9:.3g}e9 entries/s" if self._entries else ""
+        text = f"{self._status}{speed}, about {left} left"
         if self._bar is None:
             print(text, file=sys.stderr, flush=True)
         else:

@@ -79,6 +79,14 @@ class Runtime:
         """The same, for a stage that runs more than once and so needs keys of its own."""
         return replace(self, scope=f"{self.scope}{scope}/")
 
+    def hurried(self, share: float) -> "Runtime":
+        """For one of several stages, which may take that share of the time that is left."""
+        return replace(self, began=time.monotonic(), seconds_allowed=min(share, 1) * self.seconds_left)
+
+    def alone(self) -> "Runtime":
+        """For a small fit that one rank makes by itself, silently and from start to end."""
+        return replace(self, comm=Communicator(), journal=None, display=Display(False, False), seconds_allowed=math.inf)
+
     def decide(
         self, key: str, kind: Any, decision: Callable[[], T], context: dict[str, Any] | None = None, urgent: bool = True
     ) -> T:
@@ -114,9 +122,9 @@ class Runtime:
                 journal.record(key, entry, urgent)
         return entry
 
-    def map(self, function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    def map(self, function: Callable[[T], U], items: Sequence[T], threaded: bool = True) -> list[U]:
         """Each item is computed once, on some thread of some rank, and every rank gets all the results."""
-        own = list(in_order(function, self.comm.mine(items), threaded=not self.on_device))
+        own = list(in_order(function, self.comm.mine(items), threaded and not self.on_device))
         return [result for results in self.comm.gather(own) for result in results]
 
 

@@ -12,7 +12,7 @@ from gpucg.data.runs import Runs, Targets
 from gpucg.krylov.iterates import Method, residual_unit
 from gpucg.krylov.lanczos import BLOCK, Lanczos, Stack
 from gpucg.krylov.loop import chosen_coefficients, cut_short, iterate
-from gpucg.krylov.stopping import Choice, History, Rule, StopReason, last_gain, still_improving
+from gpucg.krylov.stopping import Choice, History, Rule, StopReason, doubting, last_gain, still_improving
 from gpucg.operators.protocols import Operator
 from gpucg.runtime.journal import Entry, ReplayError
 from gpucg.runtime.runtime import Runtime
@@ -72,7 +72,7 @@ def solve_system(system: System, runs: Runs, targets: Targets, stopping: Stoppin
         return image["product"]
 
     lanczos = Lanczos(multiply, _recalled_rhs(system.rhs, runtime), dtype)
-    rules = stopping.rules or [system.validated] * len(targets)
+    rules = stopping.rules or [doubting(system.validated, len(runs.held_rows))] * len(targets)
     unit = xp.asarray(residual_unit(stopping.method, runs.counts))[:, None, None]
     supervisor = _Supervisor(system.memory.passes_within(runtime.budget), stopping.last_step, runtime)
     runtime.display.begin(*system.cost)
@@ -87,7 +87,7 @@ def solve_system(system: System, runs: Runs, targets: Targets, stopping: Stoppin
     stops = [_stop(*pair, stopping) for pair in zip(stopped.choices, stopped.histories, strict=True)]
     passes, route = lanczos.passes, Route(system.operator.route.backend, dtype, system.operator.route.form)
     return Solution(
-        system.support, coefficients, stages, residuals, runs.held[real], stops, passes, route, system.operator.reason
+        system.support, coefficients, stages, residuals, runs.held_rows, stops, passes, route, system.operator.reason
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import scipy.sparse
 
-from gpucg.data.rows import Data
+from gpucg.data.rows import Data, take
 from gpucg.data.runs import Runs, Targets
 from gpucg.krylov.lanczos import BLOCK
 from gpucg.krylov.stopping import Rule
@@ -36,12 +36,17 @@ class Problem:
             move(scipy.sparse.vstack(list(map(to_host, parts))), xp) if is_sparse(parts[0]) else xp.concatenate(parts)
         )
 
+    def points_at(self, rows: Array) -> Array:
+        return self.kernel.points(move(take(self.data.X, rows), self.runs.xp))
+
     def shape(self, runtime: Runtime, precision: str = "auto") -> "Shape":
         runs, targets = self.runs, self.data.y.shape[1]
+        bare = self.kernel.entry_work(runs.rows, 0)
         return Shape(
             rows=runs.rows,
             row_bytes=self.kernel.row_bytes(self.data.X, runs.xp),
-            entry_work=self.kernel.entry_work(runs.rows, len(runs) * targets),
+            distance_work=bare,
+            column_work=self.kernel.entry_work(runs.rows, 1) - bare,
             runs=len(runs),
             targets=targets,
             held=runs.held.shape[1],
@@ -58,7 +63,10 @@ class Shape:
 
     rows: int
     row_bytes: int
-    entry_work: float
+    distance_work: float
+    """Multiply-adds, or their equal in time, for each entry of a product, apart from its columns."""
+    column_work: float = 0.0
+    """And for each column."""
     runs: int = 2
     targets: int = 1
     held: int = 0
@@ -72,6 +80,10 @@ class Shape:
     def columns(self) -> int:
         """Of each product."""
         return self.runs * self.targets
+
+    @property
+    def entry_work(self) -> float:
+        return self.distance_work + self.column_work * self.columns
 
     @property
     def itemsize(self) -> int:

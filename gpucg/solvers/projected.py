@@ -11,7 +11,6 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from gpucg.backends.routes import Route
-from gpucg.data.rows import take
 from gpucg.data.runs import Targets
 from gpucg.krylov.iterates import partial_least_squares
 from gpucg.krylov.stopping import settled
@@ -102,7 +101,7 @@ class Projected:
         drawn, weight = priority_sample(importance, size, np.random.default_rng((problem.spectrum.seed, 2)))
         if runs.weight is not None:
             weight *= runs.weight[rows[drawn]]
-        pool = problem.kernel.points(move(take(problem.data.X, rows[drawn]), runs.xp))
+        pool = problem.points_at(rows[drawn])
         return pool, weight * (runs.rows / weight.sum())
 
     def _pivoting(self, problem: Problem, ridge: float, shape: Shape, pool: Array, weight: Array) -> PivotedCholesky:

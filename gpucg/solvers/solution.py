@@ -6,8 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpucg.backends.routes import Route
+from gpucg.data.runs import Runs, Targets
 from gpucg.krylov.stopping import StopReason
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, to_host
+
+MOST_STAGE_BYTES = 2**28
+"""Where a fit goes by batches of targets or by cells, it drops its stages if they would take more."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Solution:
     coefficients: Array
     """(targets, support)"""
     stages: Array
-    """(steps, targets, support): the coefficients after steps 1, 2, …, each target's up to its own stop."""
+    """(steps, targets, support): the coefficients after steps 1, 2, …, each target's up to its own stop; or None."""
     residuals: Array
     """(held-out rows, targets), fold after fold."""
     held_rows: Array
@@ -49,33 +53,46 @@ class Solution:
         return replace(
             self,
             coefficients=self.coefficients[own],
-            stages=self.stages[: self.stops[target].step, own],
+            stages=None if self.stages is None else self.stages[: self.stops[target].step, own],
             residuals=self.residuals[:, own],
             stops=self.stops[own],
         )
 
     def padded(self, support: Array) -> "Solution":
         """The same functions on a longer list of points that begins with this one's."""
-        more = support.shape[0] - self.support.shape[0]
-        coefficients, stages = (
-            np.pad(self.coefficients, ((0, 0), (0, more))),
-            np.pad(self.stages, ((0, 0),) * 2 + ((0, more),)),
-        )
-        return replace(self, support=support, coefficients=coefficients, stages=stages)
+        more = (0, support.shape[0] - self.support.shape[0])
+        stages = None if self.stages is None else np.pad(self.stages, ((0, 0), (0, 0), more))
+        return replace(self, support=support, coefficients=np.pad(self.coefficients, ((0, 0), more)), stages=stages)
+
+
+def in_one_step(
+    support: Array, coefficients: Array, residuals: Array, ridge: float, runs: Runs, targets: Targets
+) -> Solution:
+    """That of a factorisation, told as an iteration would be. `residuals` are those of every fold's rows in turn."""
+    weights = runs.held_weights[runs.held >= 0]
+    residuals, weights = residuals[weights > 0], weights[weights > 0]
+    errors = np.stack([weights @ to_host(targets.at(runs.held_rows, runs.xp)).T ** 2, weights @ residuals**2], axis=1)
+    stops = [
+        Stop(1, StopReason.TOLERANCE, None, float(ridge), [1.0, 0.0], own, own[-1] if own else None)
+        for own in (errors.tolist() if runs.folds else [[]] * len(targets))
+    ]
+    route = Route(runs.xp.__name__, "float64", "dot")
+    return Solution(support, coefficients, coefficients[None], residuals, runs.held_rows, stops, 1, route, "by tiles")
 
 
 def side_by_side(solutions: Sequence[Solution], passes: int) -> Solution:
     """The targets of several solutions that share their support and their folds."""
-    steps = max(len(solution.stages) for solution in solutions)
+    staged = all(solution.stages is not None for solution in solutions)
 
     def stages(solution: Solution) -> Array:
+        steps = max(len(solution.stages) for solution in solutions)
         stopped = np.repeat(solution.coefficients[None], steps - len(solution.stages), axis=0)
         return np.concatenate([solution.stages, stopped], dtype=solution.stages.dtype)
 
     return replace(
         solutions[0],
         coefficients=np.concatenate([solution.coefficients for solution in solutions]),
-        stages=np.concatenate([stages(solution) for solution in solutions], axis=1),
+        stages=np.concatenate([stages(solution) for solution in solutions], axis=1) if staged else None,
         residuals=np.concatenate([solution.residuals for solution in solutions], axis=1),
         stops=[stop for solution in solutions for stop in solution.stops],
         passes=passes,

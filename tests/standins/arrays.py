@@ -24,7 +24,9 @@ VIEWS = {"reshape", "swapaxes", "transpose", "broadcast_to", "diagonal", "ravel"
 def wrap(value, device=None):
     if isinstance(value, (np.ndarray, np.generic)):
         return ndarray(np.asarray(value), device or machine.Device())
-    return type(value)(map(wrap, value)) if type(value) in (list, tuple) else value
+    if isinstance(value, tuple):  # NumPy names the parts of a factorisation, and CuPy need not
+        return tuple(map(wrap, value))
+    return list(map(wrap, value)) if type(value) is list else value
 
 
 def unwrap(value, host_allowed=False):

@@ -1,0 +1,147 @@
+"""Fit the cells of the local solver. Each is an ordinary fit, on one thread of one rank."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+
+from gpucg.data.folds import Fold
+from gpucg.data.rows import Data, take
+from gpucg.data.runs import Runs
+from gpucg.fitting.assembly import make_expansion
+from gpucg.fitting.plan import Plan
+from gpucg.fitting.policy import Evidence, Limits, Policy
+from gpucg.fitting.refinement import Refinement
+from gpucg.fitting.rules import Rules
+from gpucg.fitting.settings import Settings
+from gpucg.metric.learning import LearnedKernel
+from gpucg.metric.refining import refine_kernel
+from gpucg.metric.ridge import Ridge
+from gpucg.model.mosaic import Cell
+from gpucg.operators.lazy import USERS_OWN
+from gpucg.runtime.journal import Entry
+from gpucg.runtime.records import Axes, pack, unpack
+from gpucg.runtime.runtime import Runtime
+from gpucg.solvers.local import Members
+from gpucg.solvers.preconditioned import Preconditioned
+from gpucg.solvers.problem import Problem
+from gpucg.solvers.solution import Stop
+from gpucg.solvers.spectrum import Spectrum
+from gpucg_kernels.arrays import Array
+
+TRAINED, EXCLUDED, HELD = range(3)
+"""A row's part in a fold."""
+FEWEST_HELD, FEWEST_TRAINED = 0.07, 0.1
+"""The shares of a cell's rows that its folds must hold out between them, and that each must train on."""
+SAMPLED_ROWS = 4096
+OVERSIZED = 4
+"""Equal rows cannot be divided. A cell with this many times its due is projected."""
+
+
+@dataclass(frozen=True)
+class CellFit:
+    cell: Cell
+    held_rows: Annotated[Array, Axes("h")]
+    """Those inside the cell, by their numbers in the whole fit."""
+    held_folds: Annotated[Array, Axes("h")]
+    residuals: Annotated[Array, Axes("ht")]
+    stops: list[Stop]
+    passes: int
+    backend: str
+
+
+@dataclass(frozen=True)
+class CellFitter:
+    problem: Problem
+    learned: LearnedKernel
+    plan: Plan
+    targets: Array
+    """(rows, targets) on the host: what the cells are to fit."""
+    settings: Settings
+    limits: Limits
+    """For each cell."""
+    most_rows: int
+
+    def fit(self, key: str, cells: dict[int, Members], refines: bool, runtime: Runtime) -> list[CellFit]:
+        """Ranks and threads take whole cells. A resumed fit recalls the results under `key`."""
+        context = {USERS_OWN: self.settings.kernel.family}
+
+        def compute() -> list[CellFit]:
+            own = runtime.comm.mine(list(cells.items()))
+            # One sweep through X serves all these cells, which matters if it is a file larger than memory.
+            rows = np.unique(np.concatenate([np.zeros(0, int), *(members.rows for _, members in own)]))
+            X = take(self.problem.data.X, rows)
+
+            def fit_one(item: tuple[int, Members]) -> Entry:
+                leaf, members = item
+                x = take(X, np.searchsorted(rows, members.rows))
+                return pack(self._fit(leaf, members, x, refines, runtime.alone()), CellFit)
+
+            largest = max((len(members.rows) for members in cells.values()), default=1)
+            needed = Preconditioned.suited_to(largest).memory(
+                replace(self.problem.shape(runtime), rows=largest, ranks=1)
+            )
+            side_by_side = runtime.threads * needed.after() <= runtime.budget and len(own) >= runtime.threads
+            entries = runtime.map(fit_one, list(cells.items()), side_by_side)
+            return [unpack(entry, CellFit, context) for entry in entries]
+
+        return runtime.decide(key, list[CellFit], compute, context)
+
+    def _fit(self, leaf: int, members: Members, X: Array, refines: bool, runtime: Runtime) -> CellFit:
+        whole, seed, rows = self.problem.data, self.settings.seed, members.rows
+        weight, groups = (None if values is None else values[rows] for values in (whole.unit_weight, whole.groups))
+        data, folds = Data(X, self.targets[rows], weight, groups, classes=whole.classes), self._folds(rows, weight)
+        if refines:
+            learned, sample = refine_kernel(
+                self.learned, data, folds, seed + leaf, self.plan.effort, runtime, self.settings.kernel
+            )
+        else:
+            learned, sample = self.learned, data.sample(data.draw(seed, SAMPLED_ROWS), runtime.xp)
+            sample = replace(sample, x=learned.kernel.points(sample.x))
+        problem = Problem(
+            learned.kernel, data, Runs.of(data, folds, runtime.xp), Spectrum(learned.kernel, data, sample, seed)
+        )
+        offset = data.mean_target(runtime.comm) * self.settings.kernel.standardize
+        policy = self._policy(problem, learned, runtime)
+        refinement = Refinement(problem, offset, Rules(self.settings.stopping, []), policy, runtime)
+        best = refinement.refined(refinement.attempt(policy.first()))
+        solution = best.solution
+        function = make_expansion(problem, solution, offset, self.settings)
+        inside, folds_of = members.inside[solution.held_rows], np.nonzero(best.runs.held_weights)[0] - 1
+        held = rows[solution.held_rows[inside]], folds_of[inside], solution.residuals[inside]
+        return CellFit(Cell(leaf, function, offset), *held, solution.stops, solution.passes, solution.route.backend)
+
+    def _policy(self, problem: Problem, learned: LearnedKernel, runtime: Runtime) -> Policy:
+        moved = learned.ridge / self.learned.ridge if learned.ridge and self.learned.ridge else 1.0
+        # The plan's ridge goes with weights of mean 1 over all rows, and a refined one with the cell's own.
+        value = self.plan.ridge * (moved if learned is not self.learned else 1 / problem.data.mean_weight)
+        name = "projected" if problem.runs.rows > OVERSIZED * self.most_rows else "preconditioned"
+        request = replace(self.settings.solver, name=name, centres=None)
+        evidence = Evidence(lambda: Ridge(value, self.plan.precision == "float64"), problem.spectrum.unexplained)
+        return Policy(problem.shape(runtime), request, self.limits, evidence)
+
+    def _folds(self, rows: Array, weight: Array | None) -> tuple[Fold, ...]:
+        """The whole fit's folds within a cell. Spare rows join the first if they hold out too few to stop by."""
+        usable = np.ones(len(rows), bool) if weight is None else weight > 0
+        parts = self._parts[:, rows]
+        parts[((parts == TRAINED) & usable).sum(axis=1) <= FEWEST_TRAINED * usable.sum()] = TRAINED
+        if ((parts == HELD) & usable).sum() < FEWEST_HELD * usable.sum():
+            parts[0, self._spare[rows]] = HELD
+        return tuple(Fold(np.flatnonzero((own == HELD) & usable), np.flatnonzero(own != TRAINED)) for own in parts)
+
+    @cached_property
+    def _parts(self) -> Array:
+        """(folds, rows)"""
+        folds = self.problem.runs.folds
+        parts = np.full((max(len(folds), 1), len(self.targets)), TRAINED, np.int8)
+        for own, fold in zip(parts, folds, strict=False):
+            own[fold.excluded], own[fold.held] = EXCLUDED, HELD
+        return parts
+
+    @cached_property
+    def _spare(self) -> Array:
+        """A tenth of the rows, or of their groups."""
+        groups, random = self.problem.data.groups, np.random.default_rng((self.settings.seed, 4))
+        drawn = random.integers(10, size=len(self.targets), dtype=np.int8) == 0
+        return drawn if groups is None else drawn[np.unique(groups, return_inverse=True)[1]]
