@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from scipy.special import expit, ndtri, softmax
 from sklearn.ensemble import VotingClassifier
 from sklearn.gaussian_process import GaussianProcessRegressor
@@ -177,6 +178,26 @@ def test_a_precomputed_kernel_gives_intervals_and_names_what_it_cannot(random):
     for method in (lambda K: model.predict(K, return_std=True), model.predict_gradient):
         with pytest.raises(ValueError, match="precomputed"):
             method(K[400:])
+
+
+def test_sparse_rows_give_the_deviations_of_dense_ones(random, approximated):
+    X = scipy.sparse.random_array((320, 6), density=0.7, format="csr", rng=random)
+    y = X @ np.arange(6.0) + 0.1 * random.standard_normal(320)
+    models = [
+        KernelCGRegressor(**GIVEN, method="ridge", alpha=0.01).fit(rows, y[:300])
+        for rows in (X[:300], X[:300].toarray())
+    ]
+    expected = models[1].predict(X[300:].toarray(), return_std=True)[1]
+    np.testing.assert_allclose(models[0].predict(X[300:], return_std=True)[1], expected, rtol=0.02)
+
+
+def test_a_file_holds_a_table_s_features_where_they_are_smaller_than_its_points(random, tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "PACKED_BYTES", 0)
+    X = np.c_[random.integers(0, 2, (600, 19)), 300 * random.integers(0, 2, 600), random.random(600)]
+    model = KernelCGClassifier(lengthscale=5, dtype="float32").fit(X, X[:, 0] + X[:, -1] > 1)
+    model.save(tmp_path / "model.npz")
+    assert (tmp_path / "model.npz").stat().st_size < 4 * X.size
+    np.testing.assert_equal(gpucg.load(tmp_path / "model.npz").decision_function(X), model.decision_function(X))
 
 
 def test_a_saved_or_pickled_model_gives_the_same_and_holds_no_work(random, tmp_path):

@@ -13,6 +13,7 @@ from gpucg.model.evidence import Examples, Labels
 from gpucg.model.expansion import Expansion
 from gpucg.model.functions import Function
 from gpucg.model.model import Model
+from gpucg.model.packing import PackedRows
 from gpucg.operators.stored import StoredKernel
 from gpucg.runtime.communicator import Communicator
 from gpucg.solvers.problem import Problem
@@ -28,6 +29,7 @@ MOST_ROWS, FEWEST_ROWS = 2**14, 2**10
 EXAMPLE_VALUES, OBSERVED_VALUES, LABEL_VALUES = 2**18, 2**20, 2**20
 """The numbers in each kind of sample, unless that would leave too few rows."""
 REFITTED_ROWS = 64
+PACKED_BYTES, PACKED_SHARE = 2**20, 0.75
 SPREAD_ROWS = 64
 MOST_OFFSET = 2
 """From the origin, in ranges of the points or in length scales."""
@@ -49,9 +51,12 @@ def assemble(problem: Problem, best: Attempt, offset: Array, settings: Settings)
 def make_expansion(problem: Problem, solution: Solution, offset: Array, settings: Settings) -> Expansion:
     kernel, dtype = problem.kernel, solution.route.dtype
     function = Expansion(kernel, _rounded(solution.support, dtype), solution.coefficients, dtype, solution.stages)  # type: ignore[arg-type]
-    if problem.data.classes or isinstance(kernel, StoredKernel):
+    if isinstance(kernel, StoredKernel):
         return function
-    return replace(function, observations=_observations(problem, solution, offset))
+    on_rows = _is_on_rows(problem, solution.support)
+    observations = None if problem.data.classes else _observations(problem, solution, offset, on_rows)
+    rows = _packed(problem.data.X, function.points) if on_rows else None
+    return replace(function, observations=observations, rows=rows)
 
 
 def make_model(
@@ -74,6 +79,7 @@ def make_model(
     examples = Examples(
         predictions=to_host(take(data.y, held.rows)) - offset - held.residuals,
         folds=held.folds,
+        unseen_fold=_unseen_fold(runs, settings),
         others=others,
         weights=np.concatenate([held.weights, other_weights]),
         parts=_parts(rows, data, settings),
@@ -93,6 +99,15 @@ def _rounded(points: Array, dtype: str) -> Array:
     return cast(points, dtype)
 
 
+def _packed(X: Array, points: Array) -> PackedRows | None:
+    """The rows, if they would make the model's file much smaller than their points do."""
+    if is_sparse(points) or is_sparse(X) or points.nbytes < PACKED_BYTES:
+        return None
+    some, dtype = _spread_rows(points), points.dtype.name
+    worth_it = PackedRows.of(to_host(X[some]), dtype).nbytes < PACKED_SHARE * points[some].nbytes
+    return PackedRows.of(to_host(X), dtype) if worth_it else None
+
+
 def _spread_rows(points: Array) -> slice:
     return slice(None, None, -(-points.shape[0] // SPREAD_ROWS))
 
@@ -101,10 +116,10 @@ def _affordable_rows(values: int, values_per_row: int) -> int:
     return int(np.clip(values // values_per_row, FEWEST_ROWS, MOST_ROWS))
 
 
-def _observations(problem: Problem, solution: Solution, offset: Array) -> Observations:
+def _observations(problem: Problem, solution: Solution, offset: Array, on_rows: bool) -> Observations:
     data, runs, support, count = problem.data, problem.runs, solution.support, len(problem.data.y)
     rows, weights, points = np.arange(count), runs.weight, None
-    if not _is_on_rows(problem, support):
+    if not on_rows:
         size = max(_affordable_rows(OBSERVED_VALUES, width(support) + len(offset)), support.shape[0])
         rows = np.sort(data.draw(problem.spectrum.seed, size))
         weights = np.ones(len(rows)) if weights is None else weights[rows]
@@ -156,6 +171,11 @@ def _parts(rows: Array, data: Data, settings: Settings) -> Array:
     if data.groups is not None or not _has_own_folds(settings):
         units = np.random.default_rng(settings.seed).permutation(len(distinct))[units]
     return (units * PARTS // len(distinct)).astype(np.uint8)
+
+
+def _unseen_fold(runs: Runs, settings: Settings) -> int:
+    """The one that the geometry was learned without: the first, or the latest of a series."""
+    return int(np.argmin([len(fold.excluded) for fold in runs.folds])) if settings.kernel.forward else 0
 
 
 def _is_worth_refitting(data: Data, held: Held, settings: Settings) -> bool:

@@ -43,6 +43,8 @@ class Examples:
     predictions: Annotated[Array, Axes("ht")]
     """Of the held-out rows, each by its own fold, less the offset."""
     folds: Annotated[Array, Axes("h")]
+    unseen_fold: int
+    """The one that the geometry was learned without."""
     others: Annotated[Array, Axes("o")]
     """Their numbers among the function's points."""
     weights: Annotated[Array, Axes("e")]
@@ -75,9 +77,8 @@ class Examples:
         predictions = predictions * (np.abs(predictions) > ROUNDING * np.abs(residuals).max(axis=0))
         sites = _by_target(self.X, predictions, variances)
         known = [Known(at, own, self.weights, self.parts) for at, own in zip(sites, residuals.T, strict=True)]
-        return [
-            intervals.calibrate(*own, self.folds, self.tuned) for own in zip(known, noise, overconfidence, strict=True)
-        ]
+        unseen, tuned = self.folds == self.unseen_fold, 0 if self.refitted else self.tuned
+        return [intervals.calibrate(*own, unseen, tuned) for own in zip(known, noise, overconfidence, strict=True)]
 
     def sites(self, function: Function, X: Array, predictions: Array, backend: str) -> list[Sites]:
         """New rows, as each target's intervals take them."""

@@ -6,9 +6,11 @@ from types import ModuleType
 from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import field_serializer
 
 from gpucg.backends.devices import array_module, obstacle
 from gpucg.model.memo import Remembering
+from gpucg.model.packing import PackedRows
 from gpucg.operators.kinds import AnyKernel
 from gpucg.operators.stored import StoredKernel
 from gpucg.runtime.communicator import Communicator
@@ -39,7 +41,17 @@ class Expansion(Remembering):
     """The coefficients after each step, if they were kept."""
     observations: Observations | None = None
     """What its variance needs. A classifier has none."""
+    rows: PackedRows | None = None
+    """The features that the points were made from, if a file is to hold these in their place."""
     kind: Literal["expansion"] = "expansion"
+
+    def __post_init__(self) -> None:
+        if self.points is None and self.rows is not None:
+            object.__setattr__(self, "points", self.kernel.points(self.rows.unpacked()).astype(self.rows.dtype))
+
+    @field_serializer("points")
+    def _saved_points(self, points: Array) -> Array:
+        return points if self.rows is None else None
 
     @property
     def kept_stages(self) -> Array:

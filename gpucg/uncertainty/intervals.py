@@ -44,28 +44,28 @@ class Intervals:
         return xp.hypot(conformal_quantile(self.scores, self.weights, coverage) * shaped, unfamiliar[:, None])
 
 
-def calibrate(known: Known, noise: float, overconfidence: float, folds: Array, tuned: float) -> Intervals:
-    """The first of the `known` rows were held out, in these `folds`. A new target adds `noise` to the variance."""
-    variances, held = known.sites.variances, slice(len(folds))
+def calibrate(known: Known, noise: float, overconfidence: float, unseen: Array, tuned: float) -> Intervals:
+    """The `known` rows begin with the held-out ones, which `unseen` goes with. A target adds `noise` to a variance."""
+    variances, held = known.sites.variances, slice(len(unseen))
     noise, familiar = noise or 1.0, float(np.quantile(variances, FAMILIAR_SHARE))
     shape, reach = best_shape(known, np.sqrt(variances.clip(0, familiar) + noise))
     plain_scores, weights = np.abs(known.residuals) / np.sqrt(variances + noise), known.weights[held]
-    scores = _without_optimism(needed(known.residuals, reach)[held], weights, folds, tuned)
+    scores = _without_optimism(needed(known.residuals, reach)[held], weights, unseen, tuned)
     caution = UNFAMILIAR_MARGIN * max(overconfidence, 1)
     return Intervals(noise, familiar, caution, shape, scores, plain_scores[held], weights)
 
 
-def _without_optimism(scores: Array, weights: Array, folds: Array, tuned: float) -> Array:
-    """The geometry has seen every fold but the first, so the others' scores are too small by some factor.
+def _without_optimism(scores: Array, weights: Array, unseen: Array, tuned: float) -> Array:
+    """The geometry has seen every fold but the `unseen` one, so the others' scores are too small by some factor.
 
-    The first fold measures that factor, roughly. It is weighed against what is usual when `tuned` numbers were fitted
+    That fold measures that factor, roughly. It is weighed against what is usual when `tuned` numbers were fitted
     for each row, which is nothing once rows are many.
     """
-    unseen, usual = folds == 0, min(OPTIMISM_PER_TUNED * tuned, MOST_USUAL_OPTIMISM)
+    usual = min(OPTIMISM_PER_TUNED * tuned, MOST_USUAL_OPTIMISM)
     if not (scores[unseen].any() and scores[~unseen].any()):
         return scores * np.exp(usual * ~unseen)
-    first, later = (np.average(scores[rows], weights=weights[rows]) for rows in (unseen, ~unseen))
-    relative_variance = np.average((scores / np.where(unseen, first, later) - 1) ** 2, weights=weights)
+    honest, flattered = (np.average(scores[rows], weights=weights[rows]) for rows in (unseen, ~unseen))
+    relative_variance = np.average((scores / np.where(unseen, honest, flattered) - 1) ** 2, weights=weights)
     doubt = relative_variance * (1 / effective_count(weights[unseen]) + 1 / effective_count(weights[~unseen]))
-    optimism = usual + (np.log(first / later) - usual) * usual**2 / (usual**2 + doubt)
+    optimism = usual + (np.log(honest / flattered) - usual) * usual**2 / (usual**2 + doubt)
     return scores * np.exp(max(optimism, 0) * ~unseen)
