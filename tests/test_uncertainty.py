@@ -9,7 +9,7 @@ import scipy.sparse
 from scipy.special import expit, ndtri, softmax
 from sklearn.ensemble import VotingClassifier
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import Matern
+from sklearn.gaussian_process.kernels import RBF, Matern
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
@@ -18,7 +18,8 @@ from sklearn.model_selection import GroupKFold, TimeSeriesSplit, cross_validate
 import gpucg
 from gpucg import KernelCGClassifier, KernelCGRegressor
 from gpucg.fitting import assembly
-from gpucg.uncertainty import variance
+from gpucg.uncertainty import exact, posterior
+from gpucg.uncertainty.variance import Effort
 from gpucg.uncertainty.weighting import conformal_quantile
 
 GIVEN = {"kernel": "matern32", "lengthscale": 1.0, "standardize": False}
@@ -42,8 +43,7 @@ def exact_deviations(X, Z, noise):
 @pytest.fixture
 def approximated(monkeypatch):
     """Small data take the path of large ones."""
-    for name, value in {"EXACT_ROWS": 100, "LANDMARKS": 64, "NEIGHBOURS": 64}.items():
-        monkeypatch.setattr(variance, name, value)
+    monkeypatch.setattr(posterior, "FEW_ROWS", Effort(100, 100, 64, 64, 512))
 
 
 def test_deviation_is_the_gaussian_process_s_with_weights(random):
@@ -65,6 +65,37 @@ def test_every_solver_gives_the_deviation_and_the_noise(solver, random, approxim
     np.testing.assert_allclose(model.predict(Z[:1], return_std=True)[1], deviations[:1])
 
 
+@pytest.mark.parametrize(("most_exact_rows", "tolerance"), [(2000, 1e-4), (0, 0.3)])
+def test_too_few_neighbours_give_way_to_the_exact_variance_or_are_corrected(
+    most_exact_rows, tolerance, random, monkeypatch
+):
+    monkeypatch.setattr(posterior, "FEW_ROWS", Effort(100, most_exact_rows, 32, 64, 512))
+    monkeypatch.setattr(exact, "BAND_ROWS", 500)
+    X, Z = random.uniform(-1, 1, (2, 1200, 6))
+    model = KernelCGRegressor(
+        "gaussian",
+        1.5,
+        standardize=False,
+        method="ridge",
+        alpha=1e-4,
+        cv="auto",
+        dtype="float64",
+        solver="preconditioned",
+    )
+    deviations = model.fit(X, np.sin(X @ np.arange(6) / 3)).predict(Z[:100], return_std=True)[1]
+    process = GaussianProcessRegressor(RBF(1.5), alpha=1e-4, optimizer=None).fit(X, np.zeros(1200))
+    ratios = deviations / (100 * model.noise_std_) / process.predict(Z[:100], return_std=True)[1]
+    assert np.median(ratios) == pytest.approx(1, abs=tolerance)
+
+
+def test_the_local_solver_gives_deviations_and_intervals(random):
+    X, y = wavy(random, 6000)
+    model = KernelCGRegressor(**GIVEN, solver="local").fit(X[:5000], y[:5000])
+    near, far = model.predict(np.array([[0.0, 0], [20, 20]]), return_std=True)[1]
+    assert near < 0.05 and far > 5 * near and model.noise_std_ == pytest.approx(0.1, rel=0.15)
+    assert covered(model, X[5000:], y[5000:]).mean() == pytest.approx(0.9, abs=0.04)
+
+
 def test_a_sample_of_the_rows_stands_for_them_all(random, monkeypatch):
     (X, y), Z = wavy(random, 1600, noise=0.5), random.uniform(-1.5, 1.5, (100, 2))
     model = KernelCGRegressor(**GIVEN, solver="projected", n_centers=60)
@@ -74,15 +105,15 @@ def test_a_sample_of_the_rows_stands_for_them_all(random, monkeypatch):
     assert len(model.model_.function.observations.points) == 500
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_left_out_residuals_are_those_of_refits(exact, random, request):
-    if not exact:
+@pytest.mark.parametrize("dense", [True, False])
+def test_left_out_residuals_are_those_of_refits(dense, random, request):
+    if not dense:
         request.getfixturevalue("approximated")
     X, y = wavy(random, 400)
     function = KernelCGRegressor(**GIVEN, method="ridge", alpha=0.03).fit(X, y).model_.function
     inverse = np.linalg.inv(Matern(1.0, nu=1.5)(X) + 0.03 * np.eye(400))
     residuals = function.left_out(np.arange(400), "auto").residuals[:, 0]
-    np.testing.assert_allclose(residuals, inverse @ y / inverse.diagonal(), rtol=1e-3 if exact else 0.1, atol=1e-4)
+    np.testing.assert_allclose(residuals, inverse @ y / inverse.diagonal(), rtol=1e-3 if dense else 0.1, atol=1e-4)
 
 
 def test_each_target_has_its_own_units(random):

@@ -20,7 +20,7 @@ from gpucg.solvers.problem import Problem
 from gpucg.solvers.solution import Solution
 from gpucg.uncertainty.posterior import Observations
 from gpucg.uncertainty.spread import PARTS
-from gpucg.uncertainty.weighting import counted, priority_sample
+from gpucg.uncertainty.weighting import NEGLIGIBLE, counted, priority_sample
 from gpucg_kernels.arrays import Array, is_sparse, to_host
 from gpucg_kernels.sparse import cast, width
 
@@ -30,6 +30,8 @@ EXAMPLE_VALUES, OBSERVED_VALUES, LABEL_VALUES = 2**18, 2**20, 2**20
 """The numbers in each kind of sample, unless that would leave too few rows."""
 REFITTED_ROWS = 64
 PACKED_BYTES, PACKED_SHARE = 2**20, 0.75
+COMPARED_ROWS = 512
+"""Held-out rows on which an approximate variance is checked."""
 SPREAD_ROWS = 64
 MOST_OFFSET = 2
 """From the origin, in ranges of the points or in length scales."""
@@ -44,17 +46,23 @@ class Held(NamedTuple):
 
 def assemble(problem: Problem, best: Attempt, offset: Array, settings: Settings) -> Model:
     problem = replace(problem, data=best.data, runs=best.runs)
-    function = make_expansion(problem, best.solution, offset, settings)
+    function = make_expansion(problem, best.solution, offset, settings, in_cell=False)
     return make_model(function, best.data, best.runs, best.solution.residuals, offset, settings)
 
 
-def make_expansion(problem: Problem, solution: Solution, offset: Array, settings: Settings) -> Expansion:
+def make_expansion(
+    problem: Problem, solution: Solution, offset: Array, settings: Settings, in_cell: bool = True
+) -> Expansion:
     kernel, dtype = problem.kernel, solution.route.dtype
     function = Expansion(kernel, _rounded(solution.support, dtype), solution.coefficients, dtype, solution.stages)  # type: ignore[arg-type]
     if isinstance(kernel, StoredKernel):
         return function
     on_rows = _is_on_rows(problem, solution.support)
-    observations = None if problem.data.classes else _observations(problem, solution, offset, on_rows)
+    observations = None
+    if not problem.data.classes:
+        observations = replace(_observations(problem, solution, offset, on_rows), in_cell=in_cell)
+        if on_rows and not in_cell and _holds_out_at_random(problem.data, settings):
+            observations = _with_held_rows(observations, problem.runs, solution.residuals)
     rows = _packed(problem.data.X, function.points) if on_rows else None
     return replace(function, observations=observations, rows=rows)
 
@@ -130,6 +138,11 @@ def _observations(problem: Problem, solution: Solution, offset: Array, on_rows: 
     return Observations(to_host(take(data.y, rows)) - offset, ridges, excluded, weights, points)
 
 
+def _with_held_rows(observations: Observations, runs: Runs, residuals: Array) -> Observations:
+    held = _held(runs, residuals, COMPARED_ROWS)
+    return replace(observations, held=held.rows, residuals=held.residuals) if len(held.rows) else observations
+
+
 def _is_on_rows(problem: Problem, support: Array) -> bool:
     """Whether the support is the labelled rows. Centres may be as many, but are then in another order."""
     if support.shape[0] != len(problem.data.y):
@@ -143,7 +156,7 @@ def _held(runs: Runs, residuals: Array, most: int) -> Held:
     """The held-out rows of every fold, or a sample of them."""
     runs_of, places = np.nonzero(runs.held_weights)
     weights = np.ones(len(places)) if runs.weight is None else runs.weight[runs.held[runs_of, places]]
-    kept = counted(weights) if len(weights) else places
+    kept = np.flatnonzero(weights > NEGLIGIBLE)
     drawn, repeats = priority_sample(weights[kept], most)
     kept = kept[drawn]
     folds = (runs_of[kept] - 1).astype(np.uint8)
@@ -180,8 +193,12 @@ def _unseen_fold(runs: Runs, settings: Settings) -> int:
 
 def _is_worth_refitting(data: Data, held: Held, settings: Settings) -> bool:
     """A refit repeats the fit only if that had neither folds nor groups of the user's, nor unlabelled rows."""
-    ordinary = not _has_own_folds(settings) and data.groups is None and data.unlabelled is None
+    ordinary = _holds_out_at_random(data, settings) and data.unlabelled is None
     return ordinary and settings.kernel.learns_scales and len(held.rows) > 2 and len(data.y) <= REFITTED_ROWS
+
+
+def _holds_out_at_random(data: Data, settings: Settings) -> bool:
+    return not _has_own_folds(settings) and data.groups is None
 
 
 def _has_own_folds(settings: Settings) -> bool:

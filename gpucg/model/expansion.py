@@ -126,12 +126,13 @@ class Expansion(Remembering):
 
         def build() -> Posterior:
             support, coefficients = move(self._points, xp), xp.asarray(self.coefficients)
+            kernel, precision = self.kernel, self._precision  # a cycle through `self` would keep large factors alive
 
             def mean(x: Array) -> Array:
-                return self.kernel.operator(x, support, backend, self._precision)(coefficients).T
+                return kernel.operator(x, support, backend, precision)(coefficients).T
 
             points = support if seen.points is None else move(cast(seen.points, np.float64), xp)
-            return Posterior(self.kernel, seen, points, self.coefficients, mean)
+            return Posterior(kernel, seen, points, self.coefficients, mean)
 
         return self.remembered(("posterior", None if xp is np else xp.cuda.Device().id), build)
 

@@ -15,15 +15,15 @@ from gpucg.data.rows import Sample
 from gpucg.metric.ridge import USUAL_BLOCKS, estimate_ridge
 from gpucg.operators.protocols import Kernel
 from gpucg.runtime.records import Axes
+from gpucg.uncertainty.exact import ExactVariance
 from gpucg.uncertainty.spread import COVERAGE
-from gpucg.uncertainty.variance import EXACT_ROWS, ExactVariance, Variance, conditioned
+from gpucg.uncertainty.variance import FEW_ROWS, MANY_CELLS, MANY_ROWS, Moves, Variances
 from gpucg.uncertainty.weighting import conformal_quantile, counted, normal_reach, priority_sample
 from gpucg_kernels.arrays import Array, namespace, to_host
 
-PROBED_ROWS = 512
-"""The amplitude is judged on this many."""
+MOST_FEW_ROWS = 2**14
 SMALLEST_RIDGE = 1e-8
-GAP_ROWS, GAP_REGIONS = 1024, 8
+GAP_REGIONS = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class Observations:
     """They add up to the number of rows that were fitted."""
     points: Annotated[Array, Axes("rp")] = None
     """Only if the expansion's points are not its rows. These are then a sample of the rows."""
+    held: Annotated[Array, Axes("h")] = None
+    """Some of the rows, if they were held out at random."""
+    residuals: Annotated[Array, Axes("ht")] = None
+    """Theirs."""
+    in_cell: bool = False
+    """Whether the expansion is one of many, so that each may cost only a little."""
 
     @property
     def interpolates(self) -> bool:
@@ -64,8 +70,8 @@ class Posterior:
         self.xp = namespace(points)
         self.weights = np.ones(len(seen.targets)) if seen.weights is None else seen.weights
         self.rows = counted(self.weights)
+        self.effort = MANY_CELLS if seen.in_cell else FEW_ROWS if len(self.rows) <= MOST_FEW_ROWS else MANY_ROWS
         self.ridges = np.array([ridge or self._suitable_ridge(target) for target, ridge in enumerate(seen.ridges)])
-        self._variances: dict[float, Variance] = {}
 
     @cached_property
     def noise(self) -> Array:
@@ -74,10 +80,12 @@ class Posterior:
 
     def variance(self, x: Array, fold: int | None, quick: bool) -> Array:
         """(rows, targets). With a `fold`, it is given only the rows that the fold trained on."""
-        if fold is not None and self.seen.excluded[fold, self.rows].all():
-            unit = self.kernel.diagonal(x)[:, None]
+        if fold is None:
+            unit = self._by_ridge(lambda ridge: self._variances[ridge].graded(quick).at(x))
+        elif len(rows := self.rows[self.seen.excluded[fold, self.rows] == 0]):
+            unit = self._by_ridge(lambda ridge: self._of_fold(rows, ridge).graded(quick).at(x))
         else:
-            unit = self._by_ridge(lambda variance: variance.at(x, quick), fold)
+            unit = self.kernel.diagonal(x)[:, None]
         return unit * self.xp.asarray(self._amplitudes)
 
     def left_out(self, rows: Array) -> LeftOut:
@@ -86,7 +94,7 @@ class Posterior:
 
     def overconfidence(self, target: int) -> float:
         """By what factor the deviation is too small when whole regions are left out. The amplitude saw no such gaps."""
-        exact, y, weights = self._on_sample(target, GAP_ROWS)
+        exact, y, weights = self._on_sample(target, 2 * self.effort.probed_rows)
         reach = conformal_quantile(np.abs(exact.gap_residuals(y, GAP_REGIONS)), weights, COVERAGE)
         return reach / (normal_reach(COVERAGE) * float(self._amplitudes[target]) ** 0.5 or 1.0)
 
@@ -107,28 +115,27 @@ class Posterior:
             sizes = np.abs(self._misfits(self.rows))
         squares = (sizes / np.maximum(sizes.max(axis=0), np.finfo(float).tiny)) ** 2
         shares = (squares / np.maximum(squares.mean(axis=0), 1 / len(squares))).mean(axis=1)
-        probed, repeats = priority_sample(weights * (shares + 0.25), PROBED_ROWS)
+        probed, repeats = priority_sample(weights * (shares + 0.25), self.effort.probed_rows)
         residuals, variances = self._left_out(self.rows[probed], quick=False)
         return (repeats * weights[probed] / weights.sum()) @ (residuals**2 / (variances + self._usual_ridges))
 
     def _own_amplitude(self, target: int) -> float:
         """From the process's own residuals, on a sample. A fit without a ridge is not quite the process's mean."""
-        exact, y, weights = self._on_sample(target, EXACT_ROWS)
-        variances = to_host(exact.left_out(self.xp.arange(len(y)), quick=False)) + self._usual_ridges[target]
+        exact, y, weights = self._on_sample(target, 4 * self.effort.probed_rows)
+        variances = to_host(exact.left_out(self.xp.arange(len(y)))) + self._usual_ridges[target]
         return float(np.average(to_host(exact.left_out_residuals(y)) ** 2 / variances, weights=weights))
 
     def _on_sample(self, target: int, count: int) -> tuple[ExactVariance, Array, Array]:
         """The process on at most `count` rows, their targets, and the weight that each stands for."""
         drawn, repeats = priority_sample(self.weights[self.rows], count)
-        rows, xp = self.rows[drawn], self.xp
-        noise = xp.asarray(self.ridges[target] * self.weights.mean() / self.weights[rows])
-        exact = ExactVariance(self.kernel, self.points[xp.asarray(rows)], noise)
-        return exact, xp.asarray(self.seen.targets[rows, target]), self.weights[rows] * repeats
+        rows = self.rows[drawn]
+        exact = ExactVariance(*self._given(rows, self.ridges[target] * self.weights.mean()))
+        return exact, self.xp.asarray(self.seen.targets[rows, target]), self.weights[rows] * repeats
 
     def _left_out(self, rows: Array, quick: bool) -> tuple[Array, Array]:
         """Residuals, and variances at amplitude 1."""
-        places = self.xp.asarray(np.searchsorted(self.rows, rows))
-        variances = to_host(self._by_ridge(lambda variance: variance.left_out(places, quick), None))
+        grades = {ridge: own.quick if quick else own.careful for ridge, own in self._variances.items()}
+        variances = to_host(self._by_ridge(lambda ridge: grades[ridge].left_out(self._places(rows))))
         if self.seen.points is None:  # a row moves its own prediction by its coefficient times that variance
             return self._misfits(rows) + self.coefficients.T[rows] * variances, variances
         leverage = np.median(variances / (variances + self._usual_ridges), axis=0)
@@ -138,26 +145,41 @@ class Posterior:
     def _misfits(self, rows: Array) -> Array:
         return self.seen.targets[rows] - to_host(self.mean(self.points[self.xp.asarray(rows)]))
 
-    def _by_ridge(self, function: Callable[[Variance], Array], fold: int | None) -> Array:
+    def _places(self, rows: Array) -> Array:
+        """Among the rows that are not absent."""
+        return self.xp.asarray(np.searchsorted(self.rows, rows))
+
+    def _by_ridge(self, function: Callable[[float], Array]) -> Array:
         """A column for each target. Those with one ridge share the work."""
         ridges, places = np.unique(self.ridges, return_inverse=True)
-        columns = [function(self._conditioned(ridge, fold)) for ridge in ridges]
-        return self.xp.stack(columns, axis=1)[:, self.xp.asarray(places)]
+        return self.xp.stack(list(map(function, ridges)), axis=1)[:, self.xp.asarray(places)]
 
-    def _conditioned(self, ridge: float, fold: int | None) -> Variance:
-        if fold is None and ridge in self._variances:
-            return self._variances[ridge]
-        rows = self.rows if fold is None else self.rows[self.seen.excluded[fold, self.rows] == 0]
-        variance = conditioned(
-            self.kernel, self.points[self.xp.asarray(rows)], self.xp.asarray(ridge / self.weights[rows])
-        )
-        if fold is None:  # a fold's is needed only once
-            self._variances[ridge] = variance
-        return variance
+    @cached_property
+    def _variances(self) -> dict[float, Variances]:
+        """By ridge. The exact ones share the memory that one would have."""
+        ridges = np.unique(self.ridges)
+        effort = self.effort._replace(most_exact_rows=int(self.effort.most_exact_rows / len(ridges) ** 0.5))
+        return {ridge: Variances(*self._given(self.rows, ridge), effort, self._moves(ridge)) for ridge in ridges}
+
+    def _of_fold(self, rows: Array, ridge: float) -> Variances:
+        return Variances(*self._given(rows, ridge), self.effort, whole=self._variances[ridge])
+
+    def _given(self, rows: Array, ridge: float) -> tuple[Kernel, Array, Array]:
+        """The kernel, and these rows' points and noise."""
+        points = self.points if len(rows) == len(self.weights) else self.points[self.xp.asarray(rows)]
+        return self.kernel, points, self.xp.asarray(ridge / self.weights[rows])
+
+    def _moves(self, ridge: float) -> Moves | None:
+        rows, targets = self.seen.held, self.ridges == ridge
+        if rows is None:
+            return None
+        moves = self.seen.residuals - self._misfits(rows)
+        return Moves(self._places(rows), self.coefficients.T[rows][:, targets], moves[:, targets])
 
     def _suitable_ridge(self, target: int) -> float:
         """Stopping early stands in for a ridge. This is the one that the other solvers would take."""
         rows, xp = self.rows, self.xp
         y, weights = self.seen.targets[rows, target, None], self.weights[rows]
         sample = Sample(self.points[xp.asarray(rows)], xp.asarray(y / (np.abs(y).max() or 1)), xp.asarray(weights))
-        return estimate_ridge(self.kernel, sample, len(rows), "float64", 0, None, USUAL_BLOCKS).value
+        blocks = USUAL_BLOCKS * self.effort.probed_rows // FEW_ROWS.probed_rows
+        return estimate_ridge(self.kernel, sample, len(rows), "float64", 0, None, blocks).value
