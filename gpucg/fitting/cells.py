@@ -10,14 +10,13 @@ from gpucg.data.folds import Fold
 from gpucg.data.rows import Data, take
 from gpucg.data.runs import Runs
 from gpucg.fitting.assembly import make_expansion
-from gpucg.fitting.plan import Plan
 from gpucg.fitting.policy import Evidence, Limits, Policy
 from gpucg.fitting.refinement import Refinement
 from gpucg.fitting.rules import Rules
 from gpucg.fitting.settings import Settings
 from gpucg.metric.learning import LearnedKernel
 from gpucg.metric.refining import refine_kernel
-from gpucg.metric.ridge import Ridge
+from gpucg.metric.ridge import Ridge, estimate_ridge
 from gpucg.model.mosaic import Cell
 from gpucg.operators.lazy import USERS_OWN
 from gpucg.runtime.journal import Entry
@@ -34,7 +33,9 @@ TRAINED, EXCLUDED, HELD = range(3)
 """A row's part in a fold."""
 FEWEST_HELD, FEWEST_TRAINED = 0.07, 0.1
 """The shares of a cell's rows that its folds must hold out between them, and that each must train on."""
-SAMPLED_ROWS = 4096
+SAMPLED_ROWS, RIDGE_BLOCKS = 4096, 24
+ADAPTING_EFFORT = 3
+"""The kernel that all cells start from gets this many times the refinement of one cell's."""
 OVERSIZED = 4
 """Equal rows cannot be divided. A cell with this many times its due is projected."""
 
@@ -55,13 +56,33 @@ class CellFit:
 class CellFitter:
     problem: Problem
     learned: LearnedKernel
-    plan: Plan
+    ridge: Ridge
+    effort: float
     targets: Array
     """(rows, targets) on the host: what the cells are to fit."""
     settings: Settings
     limits: Limits
     """For each cell."""
     most_rows: int
+
+    def adapted(self, cells: list[Members], runtime: Runtime) -> "CellFitter":
+        """With the kernel and ridge that suit these cells. The whole fit's were learned on a sparser sample."""
+        rows, request, seed = (
+            np.unique(np.concatenate([cell.rows for cell in cells])),
+            self.settings.kernel,
+            self.settings.seed,
+        )
+        data, folds = self._data(rows, take(self.problem.data.X, rows))
+        learned, sample = refine_kernel(
+            self.learned, data, folds, seed, ADAPTING_EFFORT * self.effort, runtime, request
+        )
+
+        def estimate() -> Ridge:
+            precision, typical = self.settings.solver.precision, len(rows) // len(cells)
+            found = estimate_ridge(learned.kernel, sample, typical, precision, seed, learned.ridge, RIDGE_BLOCKS)
+            return replace(found, value=found.value * data.mean_weight)
+
+        return replace(self, learned=learned, ridge=runtime.decide("ridge", Ridge, estimate))
 
     def fit(self, key: str, cells: dict[int, Members], refines: bool, runtime: Runtime) -> list[CellFit]:
         """Ranks and threads take whole cells. A resumed fit recalls the results under `key`."""
@@ -89,12 +110,11 @@ class CellFitter:
         return runtime.decide(key, list[CellFit], compute, context)
 
     def _fit(self, leaf: int, members: Members, X: Array, refines: bool, runtime: Runtime) -> CellFit:
-        whole, seed, rows = self.problem.data, self.settings.seed, members.rows
-        weight, groups = (None if values is None else values[rows] for values in (whole.unit_weight, whole.groups))
-        data, folds = Data(X, self.targets[rows], weight, groups, classes=whole.classes), self._folds(rows, weight)
+        seed, rows = self.settings.seed, members.rows
+        data, folds = self._data(rows, X)
         if refines:
             learned, sample = refine_kernel(
-                self.learned, data, folds, seed + leaf, self.plan.effort, runtime, self.settings.kernel
+                self.learned, data, folds, seed + leaf, self.effort, runtime, self.settings.kernel
             )
         else:
             learned, sample = self.learned, data.sample(data.draw(seed, SAMPLED_ROWS), runtime.xp)
@@ -112,13 +132,18 @@ class CellFitter:
         held = rows[solution.held_rows[inside]], folds_of[inside], solution.residuals[inside]
         return CellFit(Cell(leaf, function, offset), *held, solution.stops, solution.passes, solution.route.backend)
 
+    def _data(self, rows: Array, X: Array) -> tuple[Data, tuple[Fold, ...]]:
+        whole = self.problem.data
+        weight, groups = (None if values is None else values[rows] for values in (whole.unit_weight, whole.groups))
+        return Data(X, self.targets[rows], weight, groups, classes=whole.classes), self._folds(rows, weight)
+
     def _policy(self, problem: Problem, learned: LearnedKernel, runtime: Runtime) -> Policy:
         moved = learned.ridge / self.learned.ridge if learned.ridge and self.learned.ridge else 1.0
-        # The plan's ridge goes with weights of mean 1 over all rows, and a refined one with the cell's own.
-        value = self.plan.ridge * (moved if learned is not self.learned else 1 / problem.data.mean_weight)
+        # The ridge goes with weights of mean 1 over all rows, and a refined one with the cell's own.
+        value = self.ridge.value * (moved if learned is not self.learned else 1 / problem.data.mean_weight)
         name = "projected" if problem.runs.rows > OVERSIZED * self.most_rows else "preconditioned"
         request = replace(self.settings.solver, name=name, centres=None)
-        evidence = Evidence(lambda: Ridge(value, self.plan.precision == "float64"), problem.spectrum.unexplained)
+        evidence = Evidence(lambda: replace(self.ridge, value=value), problem.spectrum.unexplained)
         return Policy(problem.shape(runtime), request, self.limits, evidence)
 
     def _folds(self, rows: Array, weight: Array | None) -> tuple[Fold, ...]:

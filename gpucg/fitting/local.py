@@ -17,6 +17,7 @@ from gpucg.fitting.settings import Settings
 from gpucg.fitting.trials import Layout, Trials
 from gpucg.krylov.stopping import StopReason
 from gpucg.metric.learning import LearnedKernel
+from gpucg.metric.ridge import Ridge
 from gpucg.model.expansion import Expansion
 from gpucg.model.model import Model
 from gpucg.model.mosaic import Mosaic
@@ -53,14 +54,19 @@ def fit_locally(
     geometry = _main_geometry(learned)
     tree = runtime.decide("tree", Tree, lambda: planned.plant(geometry, problem, runtime))
     limits = Limits(runtime.budget, refinement.policy.limits.speed)
-    fitter = CellFitter(problem, learned, plan, targets, settings, limits, planned.cell_rows << planned.halvings)
+    ridge, most_rows = Ridge(plan.ridge, plan.precision == "float64"), planned.cell_rows << planned.halvings
+    fitter = CellFitter(problem, learned, ridge, plan.effort, targets, settings, limits, most_rows)
     trials = Trials(planned, tree, geometry, fitter, _held_out(unexplained, projected), runtime)
-    design = planned.design or trials.choose(required=settings.solver.name == "local", thorough=not planned.smooth)
-    if design is None:
+    wanted = settings.solver.name == "local" or trials.small_cells_gain()
+    if not wanted and planned.smooth:
+        return refinement.refined(projected)
+    trials = trials.adapted()
+    design = planned.design or trials.best_design()
+    if not (wanted or trials.beats_the_base(design)):
         return refinement.refined(projected)
 
     layout = trials.layout(design.doublings)
-    fits = _fit_cells(fitter, layout, design, trials.done(design), planned.fitted_cells, runtime)
+    fits = _fit_cells(trials.fitter, layout, design, trials.done(design), planned.fitted_cells, runtime)
     function = Mosaic(learned.kernel, geometry, layout.tree, [fit.cell for fit in fits], base if on_base else None)
     residuals = _whole_residuals(fits, projected, targets, on_base)
     model = make_model(function, problem.data, problem.runs, residuals, offset, settings)

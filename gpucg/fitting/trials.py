@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucg.fitting.cells import CellFit, CellFitter
+from gpucg.fitting.measuring import DEVICE_SPEED, HOST_SPEED
 from gpucg.operators.geometry import Geometry
 from gpucg.operators.tree import Tree
 from gpucg.runtime.runtime import Runtime
@@ -16,8 +17,11 @@ SCATTERED_CELLS = 6
 """Small cells that are tried first, all over the data."""
 TRIAL_CELLS = 2
 """Of each larger size."""
-WORTH_CELLS, WORTH_LARGER, WORTH_LARGEST = 0.985, 0.97, 0.8
-"""To what fraction the held-out squared error must fall: for cells at all, for the next size, and to go on trying."""
+WORTH_CELLS, WORTH_LARGEST = 0.985, 0.8
+"""To what fraction the held-out squared error must fall: for cells at all, and for still larger ones to be tried."""
+GAIN_PER_SECOND, MOST_GAIN = 0.003, 0.06
+"""The part of that error which a costlier design must remove: for each further second, and however long it takes."""
+TIME_MARGIN = 2
 UNEVEN = 3
 """A cell with this many times its share of what the base leaves of a target is tried too. A rare class is like that."""
 
@@ -59,30 +63,51 @@ class Trials:
     _layouts: dict[int, Layout] = field(default_factory=dict)
     _fits: dict[Design, dict[int, CellFit]] = field(default_factory=dict)
 
-    def choose(self, required: bool, thorough: bool) -> Design | None:
-        """None if the base alone does as well. Unless it is to be `thorough`, the smallest cells settle that."""
-        design, small = Design(0, False), self.layout(0)
-        gains = self._small_cells_gain(small)
-        if not (gains or thorough or required):
-            return None
-        order = np.random.default_rng(self.fitter.settings.seed).permutation(list(small.members)).tolist()
-        learns = self.fitter.settings.kernel.learns_scales
-        for doublings in sorted({min(count, self.local.halvings) for count in HALVINGS[1:]}):
-            larger = Design(doublings, learns)
-            if larger == design or not self._has_time_for(larger):
+    def small_cells_gain(self) -> bool:
+        design, layout, scattered = Design(), self.layout(0), self._scattered
+        worst = layout.worst_first[0]
+        uneven = [worst] if layout.shares[worst].max() * len(layout.members) > UNEVEN else []
+        self._residuals(design, list(dict.fromkeys(scattered + uneven)))
+
+        def ratios(places: list[int]) -> Array:
+            new = self._residuals(design, places)
+            return self._squares(new) / self._squares(self._base(new.rows))
+
+        in_one_cell = [1 - layout.shares[leaf] * (1 - ratios([leaf])) for leaf in uneven]
+        best = float(np.min([ratios(scattered), *in_one_cell]))
+        return self.runtime.decide("small cells gain", bool, lambda: best < WORTH_CELLS)
+
+    def adapted(self) -> "Trials":
+        """These trials begun again, with a kernel and ridge that suit the scattered cells."""
+        cells = [self.layout(0).members[leaf] for leaf in self._scattered]
+        return replace(
+            self,
+            fitter=self.fitter.adapted(cells, self.runtime.within("adapting")),
+            runtime=self.runtime.within("adapted"),
+            _fits={},
+        )
+
+    def best_design(self) -> Design:
+        design, leaves, scattered = Design(), list(self.layout(0).members), self._scattered
+        if self.fitter.learned.ridge and self._has_time_for(refining := Design(refines=True)):
+            design = refining if self._is_worth(refining, design, self._ratio(refining, design, scattered)) else design
+        order = np.random.default_rng(self.fitter.settings.seed).permutation(leaves).tolist()
+        for doublings in sorted({min(count, self.local.halvings) for count in HALVINGS} - {0}):
+            larger = replace(design, doublings=doublings)
+            if not self._has_time_for(larger):
                 break
-            places = self._around(order, larger, TRIAL_CELLS if design.doublings == 0 else 1)
-            new, old = (
-                self._residuals(larger, places),
-                self._residuals(design, places[: None if design.doublings == 0 else 1]),
-            )
-            ratio = self._ratio(f"larger {doublings}", new, old)
-            gains = gains or self._ratio(f"base {doublings}", new, self._base(new.rows)) < WORTH_CELLS
-            if ratio < WORTH_LARGER or (ratio < 1 and len(self.layout(doublings).members) <= TRIAL_CELLS):
-                design = larger
+            places = self._around(order, larger, 1 if design.doublings else TRIAL_CELLS)
+            ratio = self._ratio(larger, design, places)
+            design = larger if self._is_worth(larger, design, ratio) else design
             if ratio > WORTH_LARGEST:
                 break
-        return design if gains or required else None
+        return design
+
+    def beats_the_base(self, design: Design) -> bool:
+        """On the cells of this design that have been tried."""
+        layout = self.layout(design.doublings)
+        places = [small for leaf in self._fits.get(design, ()) for small in layout.below[leaf]]
+        return self._ratio(design, None, places or self._scattered) < WORTH_CELLS
 
     def layout(self, doublings: int) -> Layout:
         if doublings not in self._layouts:
@@ -92,27 +117,17 @@ class Trials:
             sums = {leaf: self._squares(self._base(own.rows[own.inside])) for leaf, own in members.items()}
             # A cell of nothing but weightless rows has nothing to fit.
             members = {leaf: own for leaf, own in members.items() if data.weight is None or data.weight[own.rows].any()}
-            total = sum(sums.values()) + 1e-300
+            total = sum(sums.values())
             self._layouts[doublings] = Layout(tree, members, below, {leaf: own / total for leaf, own in sums.items()})
         return self._layouts[doublings]
 
     def done(self, design: Design) -> list[CellFit]:
         return list(self._fits.get(design, {}).values())
 
-    def _small_cells_gain(self, layout: Layout) -> bool:
-        leaves, design = list(layout.members), Design(0, False)
-        scattered = leaves[len(leaves) // (2 * SCATTERED_CELLS) :: -(-len(leaves) // SCATTERED_CELLS)]
-        worst = layout.worst_first[0]
-        uneven = [worst] if layout.shares[worst].max() * len(leaves) > UNEVEN else []
-        self._residuals(design, list(dict.fromkeys(scattered + uneven)))
-
-        def ratios(places: list[int]) -> Array:
-            new = self._residuals(design, places)
-            return (self._squares(new) + 1e-300) / (self._squares(self._base(new.rows)) + 1e-300)
-
-        in_one_cell = [1 - layout.shares[leaf] * (1 - ratios([leaf])) for leaf in uneven]
-        best = float(np.min([ratios(scattered), *in_one_cell]))
-        return self.runtime.decide("small cells gain", bool, lambda: best < WORTH_CELLS)
+    @property
+    def _scattered(self) -> list[int]:
+        leaves = list(self.layout(0).members)
+        return leaves[len(leaves) // (2 * SCATTERED_CELLS) :: -(-len(leaves) // SCATTERED_CELLS)]
 
     def _around(self, order: list[int], design: Design, count: int) -> list[int]:
         """The smallest cells that make up the first `count` cells of this design that `order` meets."""
@@ -126,24 +141,30 @@ class Trials:
         layout, fits = self.layout(design.doublings), self._fits.setdefault(design, {})
         leaves = [leaf for leaf in layout.members if not set(layout.below[leaf]).isdisjoint(places)]
         if cells := {leaf: layout.members[leaf] for leaf in leaves if leaf not in fits}:
-            key = f"trial of {design.doublings} from {min(cells)}"
+            key = f"trial of {design} from {min(cells)}"
             fits |= {fit.cell.leaf: fit for fit in self.fitter.fit(key, cells, design.refines, self.runtime)}
         return Residuals.of([fits[leaf] for leaf in leaves])
 
-    def _ratio(self, key: str, new: Residuals, old: Residuals) -> float:
-        """Of squared errors on the rows that both hold out, as the mean over the targets."""
+    def _ratio(self, design: Design, rival: Design | None, places: list[int]) -> float:
+        """Of the squared errors on the rows that both hold out, as the mean over the targets. None is the base."""
+        new = self._residuals(design, places)
+        old = self._base(new.rows) if rival is None else self._residuals(rival, places)
         rows, in_new, in_old = np.intersect1d(new.rows, old.rows, return_indices=True)
-        after, before = (
-            self._squares(Residuals(rows, values)) + 1e-300 for values in (new.values[in_new], old.values[in_old])
+        after, before = (self._squares(Residuals(rows, own)) for own in (new.values[in_new], old.values[in_old]))
+        return self.runtime.decide(f"{design} against {rival}", float, lambda: float(np.mean(after / before)))
+
+    def _is_worth(self, design: Design, rival: Design, ratio: float) -> bool:
+        """`ratio` is that of their errors. The speed is nominal, so that the choice does not depend on the machine."""
+        shape = replace(self.fitter.problem.shape(self.runtime), ranks=1)
+        work, rivals = (replace(self.local, design=each).work(shape) for each in (design, rival))
+        return 1 - ratio > min(
+            GAIN_PER_SECOND * (work - rivals) / (DEVICE_SPEED if shape.device else HOST_SPEED), MOST_GAIN
         )
-        return self.runtime.decide(key, float, lambda: float(np.mean(after / before)))
 
     def _has_time_for(self, design: Design) -> bool:
-        shape = self.fitter.problem.shape(self.runtime)
-        seconds = replace(self.local, design=design).work(shape) / self.fitter.limits.speed
-        return self.runtime.decide(
-            f"time for {design.doublings}", bool, lambda: 2 * seconds < self.runtime.seconds_left
-        )
+        work = replace(self.local, design=design).work(self.fitter.problem.shape(self.runtime))
+        seconds = TIME_MARGIN * work / self.fitter.limits.speed
+        return self.runtime.decide(f"time for {design}", bool, lambda: seconds < self.runtime.seconds_left)
 
     def _base(self, rows: Array) -> Residuals:
         return Residuals(rows, self.unexplained[rows])
@@ -151,4 +172,4 @@ class Trials:
     def _squares(self, residuals: Residuals) -> Array:
         weight = self.fitter.problem.data.weight
         squares = residuals.values.astype(float) ** 2
-        return squares.sum(axis=0) if weight is None else weight[residuals.rows] @ squares
+        return (squares.sum(axis=0) if weight is None else weight[residuals.rows] @ squares) + 1e-300

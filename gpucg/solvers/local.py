@@ -26,6 +26,8 @@ ROWS_PER_CENTRE = 100
 """The base has seen the rows that cells hold out. With fewer rows for each centre, that would flatter the cells."""
 CELL_WORK = {False: 6e9, True: 1e12}
 """What a cell's many small operations cost on the host and on a device, in multiply-adds."""
+REFINING_WORK = 3
+"""What refining its kernel adds, as a multiple of that."""
 TREE_ROWS_PER_CELL, FEWEST_TREE_ROWS = 128, 2**16
 ROUTED_VALUES = 2**20
 
@@ -86,9 +88,11 @@ class Local:
         return larger.plus(Memory(shape.rows * (residuals + members)))
 
     def work(self, shape: Shape) -> float:
-        solver, own = self.cell(shape, (self.design or Design()).doublings)
+        design = self.design or Design()
+        solver, own = self.cell(shape, design.doublings)
+        small_operations = CELL_WORK[shape.device] * (1 + REFINING_WORK * design.refines)
         cells = (1 + OVERLAP) * shape.rows / own.rows
-        return Projected(self.centres).work(shape) + cells * (solver.work(own) + CELL_WORK[shape.device]) / shape.ranks
+        return Projected(self.centres).work(shape) + cells * (solver.work(own) + small_operations) / shape.ranks
 
     def plant(self, geometry: Geometry, problem: Problem, runtime: Runtime) -> Tree:
         """The tree of the smallest cells, from a sample of the rows."""
