@@ -25,6 +25,10 @@ for solver in ("plain", "preconditioned", "projected"):
     results[f"fixed {solver}"] = clone(fixed).fit(X, np.c_[y, X[:, 0]], 1 + X[:, 1] ** 2).predict(Xt)
     results[f"fixed {solver} on two rows"] = fixed.fit(X[:2], y[:2]).predict(Xt[:5])
     results[f"default {solver}"] = KernelCGRegressor(solver=solver, max_time=600, comm=comm).fit(X, y).predict(Xt)
+policy.HOST_CELL_ROWS, policy.HALVINGS = 200, (0, 1)
+for solver in ("local", "direct", "factorised"):
+    results[f"default {solver}"] = KernelCGRegressor(lengthscale=2, solver=solver, comm=comm).fit(X, y).predict(Xt)
+policy.HOST_CELL_ROWS = 2000
 sampled = replace(KernelCGRegressor(solver="preconditioned", comm=comm).fit(X, y).plan_, rows=900)
 results["default sampled"] = KernelCGRegressor(solver=sampled, comm=comm).fit(X, y).predict(Xt)
 # Ranks measure different speeds, so they come to different plans before they take the leader's.

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from gpucg.cli import main
+from gpucg.fitting import policy
+from gpucg.fitting.cells import CellFitter
 from gpucg.jobs.checkpoint import Checkpoint
 from gpucg.jobs.folder import Folder
 from tests.jobs import GPUCG, long_job, metrics, sample_frame, start_and_wait, write_job
@@ -75,5 +77,24 @@ def test_a_checkpoint_that_cannot_be_replayed_starts_afresh_with_a_note(tmp_path
         np.savez(segment, **{name: np.zeros(3) for name in names})
     assert main(["run", job]) == 0
     assert any("starts afresh" in note for note in metrics(tmp_path)["notes"])
+    assert main(["run", job, "--output", str(tmp_path / "unbroken")]) == 0
+    assert (tmp_path / "out/predictions.csv").read_bytes() == (tmp_path / "unbroken/predictions.csv").read_bytes()
+
+
+def test_a_local_fit_resumes_from_its_finished_cells(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy, "HOST_CELL_ROWS", 400)
+    monkeypatch.setattr(policy, "HALVINGS", (0,))
+    job, fit, fitted = long_job(tmp_path, solver="local", stopping="auto", dtype="auto"), CellFitter._fit, []
+
+    def interrupted_once(*arguments):
+        fitted.append(0)
+        if len(fitted) == 25:
+            raise KeyboardInterrupt
+        return fit(*arguments)
+
+    monkeypatch.setattr(CellFitter, "_fit", interrupted_once)
+    assert main(["run", job]) == 130
+    assert main(["run", job]) == 0
+    assert len(fitted) < 30 + 8
     assert main(["run", job, "--output", str(tmp_path / "unbroken")]) == 0
     assert (tmp_path / "out/predictions.csv").read_bytes() == (tmp_path / "unbroken/predictions.csv").read_bytes()

@@ -19,6 +19,7 @@ from gpucg.metric.refining import refine_kernel
 from gpucg.metric.ridge import Ridge, estimate_ridge
 from gpucg.model.mosaic import Cell
 from gpucg.operators.lazy import USERS_OWN
+from gpucg.operators.sums import SumKernel, parts_of, weighted_sum
 from gpucg.runtime.journal import Entry
 from gpucg.runtime.records import Axes, pack, unpack
 from gpucg.runtime.runtime import Runtime
@@ -28,6 +29,7 @@ from gpucg.solvers.problem import Problem
 from gpucg.solvers.solution import Stop
 from gpucg.solvers.spectrum import Spectrum
 from gpucg_kernels.arrays import Array
+from gpucg_kernels.formulas import LINEAR
 
 TRAINED, EXCLUDED, HELD = range(3)
 """A row's part in a fold."""
@@ -65,7 +67,7 @@ class CellFitter:
     """For each cell."""
     most_rows: int
 
-    def adapted(self, cells: list[Members], runtime: Runtime) -> "CellFitter":
+    def adapted(self, cells: list[Members], on_base: bool, runtime: Runtime) -> "CellFitter":
         """With the kernel and ridge that suit these cells. The whole fit's were learned on a sparser sample."""
         rows, request, seed = (
             np.unique(np.concatenate([cell.rows for cell in cells])),
@@ -74,7 +76,13 @@ class CellFitter:
         )
         data, folds = self._data(rows, take(self.problem.data.X, rows))
         learned, sample = refine_kernel(
-            self.learned, data, folds, seed, ADAPTING_EFFORT * self.effort, runtime, request
+            _without_trend(self.learned) if on_base else self.learned,
+            data,
+            folds,
+            seed,
+            ADAPTING_EFFORT * self.effort,
+            runtime,
+            request,
         )
 
         def estimate() -> Ridge:
@@ -170,3 +178,12 @@ class CellFitter:
         groups, random = self.problem.data.groups, np.random.default_rng((self.settings.seed, 4))
         drawn = random.integers(10, size=len(self.targets), dtype=np.int8) == 0
         return drawn if groups is None else drawn[np.unique(groups, return_inverse=True)[1]]
+
+
+def _without_trend(learned: LearnedKernel) -> LearnedKernel:
+    """The base carries it. In a cell, a linear part would be almost a constant, and a large one."""
+    if not isinstance(learned.kernel, SumKernel):
+        return learned
+    parts = [part for part in parts_of(learned.kernel) if part.profile != LINEAR]
+    total = sum(part.weight for part in parts)
+    return replace(learned, kernel=weighted_sum([part._replace(weight=part.weight / total) for part in parts]))

@@ -32,6 +32,7 @@ from gpucg.solvers.problem import Problem
 from gpucg.solvers.projected import Projected
 from gpucg.solvers.solution import MOST_STAGE_BYTES, Stop
 from gpucg_kernels.arrays import Array, to_host
+from gpucg_kernels.formulas import LINEAR
 
 PREDICTED_VALUES = 2**21
 BATCH_VALUES = 2**24
@@ -60,7 +61,7 @@ def fit_locally(
     wanted = settings.solver.name == "local" or trials.small_cells_gain()
     if not wanted and planned.smooth:
         return refinement.refined(projected)
-    trials = trials.adapted()
+    trials = trials.adapted(on_base)
     design = planned.design or trials.best_design()
     if not (wanted or trials.beats_the_base(design)):
         return refinement.refined(projected)
@@ -81,7 +82,7 @@ def fit_locally(
 
 def _main_geometry(learned: LearnedKernel) -> Geometry:
     assert isinstance(learned.kernel, (LazyKernel, SumKernel))
-    return max(parts_of(learned.kernel), key=lambda part: part.weight).geometry
+    return max(parts_of(learned.kernel), key=lambda part: (part.profile != LINEAR, part.weight)).geometry
 
 
 def _cannot_leak(projected: Attempt, problem: Problem, settings: Settings) -> bool:

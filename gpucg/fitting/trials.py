@@ -77,12 +77,12 @@ class Trials:
         best = float(np.min([ratios(scattered), *in_one_cell]))
         return self.runtime.decide("small cells gain", bool, lambda: best < WORTH_CELLS)
 
-    def adapted(self) -> "Trials":
+    def adapted(self, on_base: bool) -> "Trials":
         """These trials begun again, with a kernel and ridge that suit the scattered cells."""
         cells = [self.layout(0).members[leaf] for leaf in self._scattered]
         return replace(
             self,
-            fitter=self.fitter.adapted(cells, self.runtime.within("adapting")),
+            fitter=self.fitter.adapted(cells, on_base, self.runtime.within("adapting")),
             runtime=self.runtime.within("adapted"),
             _fits={},
         )
