@@ -172,9 +172,16 @@ def test_intervals_hold_for_later_rows_under_a_time_series_split(random):
     times, coverages = np.arange(350.0)[:, None], []
     for _ in range(8):
         y = random.standard_normal(350).cumsum()
-        model = KernelCGRegressor(lengthscale=1, cv=TimeSeriesSplit(5)).fit(times[:300], y[:300])
+        model = KernelCGRegressor(cv=TimeSeriesSplit(5)).fit(times[:300], y[:300])
         coverages.append(covered(model, times[300:], y[300:]).mean())
     assert np.mean(coverages) > 0.8
+
+
+def test_rows_sorted_by_their_target_are_not_taken_for_a_series(random):
+    X, y = wavy(random, 2600, noise=1)
+    order = np.argsort(y[:600])
+    model = KernelCGRegressor(lengthscale=2).fit(X[order], y[order])
+    assert covered(model, X[600:], y[600:]).mean() == pytest.approx(0.9, abs=0.04)
 
 
 def test_every_fold_counts(random):

@@ -92,6 +92,7 @@ def make_model(
         weights=np.concatenate([held.weights, other_weights]),
         parts=_parts(rows, data, settings),
         tuned=(1 + settings.kernel.learns_scales * features) / len(data.y),
+        forward=settings.kernel.forward or _are_forecasts(runs),
         refitted=not stored and _is_worth_refitting(data, held, settings),
         X=None if stored else to_host(take(data.X, rows)),
     )
@@ -189,6 +190,11 @@ def _parts(rows: Array, data: Data, settings: Settings) -> Array:
 def _unseen_fold(runs: Runs, settings: Settings) -> int:
     """The one that the geometry was learned without: the first, or the latest of a series."""
     return int(np.argmin([len(fold.excluded) for fold in runs.folds])) if settings.kernel.forward else 0
+
+
+def _are_forecasts(runs: Runs) -> bool:
+    """Whether every fold trains on the rows up to some point, and on no later one."""
+    return all(len(fold.excluded) and fold.excluded[0] + len(fold.excluded) == runs.labelled for fold in runs.folds)
 
 
 def _is_worth_refitting(data: Data, held: Held, settings: Settings) -> bool:

@@ -10,7 +10,7 @@ from gpucg.model.expansion import Expansion
 from gpucg.model.functions import Function
 from gpucg.runtime.records import Axes
 from gpucg.uncertainty import intervals, probabilities
-from gpucg.uncertainty.intervals import Intervals
+from gpucg.uncertainty.intervals import Folding, Intervals
 from gpucg.uncertainty.probabilities import Probabilities
 from gpucg.uncertainty.shapes import Known, Sites
 from gpucg_kernels.arrays import Array, is_sparse, namespace
@@ -51,7 +51,8 @@ class Examples:
     parts: Annotated[Array, Axes("e")]
     """Rows that are related, by a group or by their order, are in the same one of a few parts."""
     tuned: float
-    """How many numbers were tuned on the folds, for each training row."""
+    forward: bool
+    """Both are as in `Folding`."""
     refitted: bool
     """Whether these are all the rows, and so few that the folds' residuals are better made anew."""
     X: Annotated[Array, Axes("ed")] = None
@@ -77,8 +78,8 @@ class Examples:
         predictions = predictions * (np.abs(predictions) > ROUNDING * np.abs(residuals).max(axis=0))
         sites = _by_target(self.X, predictions, variances)
         known = [Known(at, own, self.weights, self.parts) for at, own in zip(sites, residuals.T, strict=True)]
-        unseen, tuned = self.folds == self.unseen_fold, 0 if self.refitted else self.tuned
-        return [intervals.calibrate(*own, unseen, tuned) for own in zip(known, noise, overconfidence, strict=True)]
+        folding = Folding(self.folds == self.unseen_fold, 0 if self.refitted else self.tuned, self.forward)
+        return [intervals.calibrate(*own, folding) for own in zip(known, noise, overconfidence, strict=True)]
 
     def sites(self, function: Function, X: Array, predictions: Array, backend: str) -> list[Sites]:
         """New rows, as each target's intervals take them."""

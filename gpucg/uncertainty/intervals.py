@@ -5,11 +5,12 @@ new target, what a second fit makes of the residuals in that unit, and the multi
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpucg.uncertainty.shapes import Known, Shape, Sites, best_shape, needed
-from gpucg.uncertainty.weighting import conformal_quantile, effective_count, normal_reach
+from gpucg.uncertainty.weighting import conformal_quantile, effective_count, independent_share, normal_reach
 from gpucg_kernels.arrays import Array, namespace
 
 FAMILIAR_SHARE = 0.99
@@ -18,6 +19,17 @@ UNFAMILIAR_MARGIN = 1.2
 """Its overconfidence there is measured on a few regions, so only to about this factor."""
 OPTIMISM_PER_TUNED, MOST_USUAL_OPTIMISM = 2.0, 0.15
 """As logarithms. They were measured on fits of 20 to 600 rows."""
+
+
+class Folding(NamedTuple):
+    """How the first of the known rows were held out."""
+
+    unseen: Array
+    """For each, whether the geometry was learned without it."""
+    tuned: float
+    """How many numbers were tuned on the folds, for each training row."""
+    forward: bool
+    """Whether each fold is a forecast of the next rows."""
 
 
 @dataclass(frozen=True)
@@ -32,40 +44,42 @@ class Intervals:
     plain_scores: Array
     """And the multiple of its deviation."""
     weights: Array
+    independence: float
 
     def reach(self, sites: Sites, coverage: float) -> Array:
         """(rows, 2): how far the interval goes below and above the prediction."""
         xp = namespace(sites.predictions)
         deviations = xp.sqrt(sites.variances.clip(0, self.familiar_variance) + self.noise)
         shaped = xp.stack([deviations] * 2, axis=1) if self.shape is None else self.shape.reach(sites, deviations)
+        multiple = conformal_quantile(self.scores, self.weights, coverage, self.independence)
         plain_multiple = conformal_quantile(self.plain_scores, self.weights, coverage)
         unfamiliar = xp.sqrt((sites.variances - self.familiar_variance).clip(0))
         unfamiliar *= max(self.caution * normal_reach(coverage), plain_multiple)
-        return xp.hypot(conformal_quantile(self.scores, self.weights, coverage) * shaped, unfamiliar[:, None])
+        return xp.hypot(multiple * shaped, unfamiliar[:, None])
 
 
-def calibrate(known: Known, noise: float, overconfidence: float, unseen: Array, tuned: float) -> Intervals:
-    """The `known` rows begin with the held-out ones, which `unseen` goes with. A target adds `noise` to a variance."""
-    variances, held = known.sites.variances, slice(len(unseen))
+def calibrate(known: Known, noise: float, overconfidence: float, folding: Folding) -> Intervals:
+    """`noise` is what a new target adds to the function's variance."""
+    variances, held = known.sites.variances, slice(len(folding.unseen))
     noise, familiar = noise or 1.0, float(np.quantile(variances, FAMILIAR_SHARE))
-    shape, reach = best_shape(known, np.sqrt(variances.clip(0, familiar) + noise))
+    independence = independent_share(known.residuals[held]) if folding.forward else 1.0
+    shape, reach = best_shape(known, np.sqrt(variances.clip(0, familiar) + noise), independence)
     plain_scores, weights = np.abs(known.residuals) / np.sqrt(variances + noise), known.weights[held]
-    scores = _without_optimism(needed(known.residuals, reach)[held], weights, unseen, tuned)
+    scores = _without_optimism(needed(known.residuals, reach)[held], weights, folding, independence)
     caution = UNFAMILIAR_MARGIN * max(overconfidence, 1)
-    return Intervals(noise, familiar, caution, shape, scores, plain_scores[held], weights)
+    return Intervals(noise, familiar, caution, shape, scores, plain_scores[held], weights, independence)
 
 
-def _without_optimism(scores: Array, weights: Array, unseen: Array, tuned: float) -> Array:
-    """The geometry has seen every fold but the `unseen` one, so the others' scores are too small by some factor.
+def _without_optimism(scores: Array, weights: Array, folding: Folding, independence: float) -> Array:
+    """The geometry has seen every fold but one, so the others' scores are too small by some factor.
 
-    That fold measures that factor, roughly. It is weighed against what is usual when `tuned` numbers were fitted
-    for each row, which is nothing once rows are many.
+    That one fold measures the factor, roughly. It is weighed against the usual one, which is 1 once rows are many.
     """
-    usual = min(OPTIMISM_PER_TUNED * tuned, MOST_USUAL_OPTIMISM)
+    unseen, usual = folding.unseen, min(OPTIMISM_PER_TUNED * folding.tuned / independence, MOST_USUAL_OPTIMISM)
     if not (scores[unseen].any() and scores[~unseen].any()):
         return scores * np.exp(usual * ~unseen)
     honest, flattered = (np.average(scores[rows], weights=weights[rows]) for rows in (unseen, ~unseen))
     relative_variance = np.average((scores / np.where(unseen, honest, flattered) - 1) ** 2, weights=weights)
     doubt = relative_variance * (1 / effective_count(weights[unseen]) + 1 / effective_count(weights[~unseen]))
-    optimism = usual + (np.log(honest / flattered) - usual) * usual**2 / (usual**2 + doubt)
+    optimism = usual + (np.log(honest / flattered) - usual) * usual**2 / (usual**2 + doubt / independence)
     return scores * np.exp(max(optimism, 0) * ~unseen)

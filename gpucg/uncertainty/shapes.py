@@ -61,12 +61,13 @@ class Shape:
         return reach * xp.exp(logs)[:, None]
 
 
-def best_shape(known: Known, deviations: Array) -> tuple[Shape | None, Array]:
+def best_shape(known: Known, deviations: Array, independence: float) -> tuple[Shape | None, Array]:
     """The second fit with the best interval score, if any helps, and each row's reach by a fit that did not see it."""
     residuals, weights, plain = known.residuals, known.weights, np.stack([deviations] * 2, axis=1)
     candidates: list[tuple[Shape | None, Array]] = [(None, plain)]
     usual = conformal_quantile(np.abs(residuals) / deviations, weights, COVERAGE)
-    if len(residuals) >= FEWEST_TO_LEARN and usual > 0 and len(np.unique(known.parts)) == PARTS:
+    enough = independence * len(residuals) >= FEWEST_TO_LEARN and len(np.unique(known.parts)) == PARTS
+    if enough and usual > 0:
         for with_features in (False,) if known.sites.features is None else (False, True):
             inputs = _inputs(known.sites, deviations, with_features)
             spread = learn_spread(inputs, _scales(inputs), residuals / (usual * deviations), weights, known.parts)

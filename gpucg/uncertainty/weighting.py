@@ -19,6 +19,17 @@ def effective_count(weights: Array) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
+def independent_share(residuals: Array) -> float:
+    """The share of a row that each is worth, where residuals follow those before them, as a forecast's do."""
+    signs = np.sign(residuals - np.median(residuals))
+    if not signs.any():
+        return 1.0
+    covariances = np.fft.irfft(np.abs(np.fft.rfft(signs, 2 * len(signs))) ** 2)[: len(signs)]
+    correlations = covariances[1:] / covariances[0]
+    beyond_chance = np.logical_and.accumulate(correlations > 2 / len(signs) ** 0.5)
+    return float(1 / (1 + 2 * correlations[beyond_chance].sum()))
+
+
 def priority_sample(importance: Array, count: int) -> tuple[Array, Array]:
     """Up to `count` sorted positions, drawn by importance, and how many rows each stands for."""
     if len(importance) <= count:
@@ -38,11 +49,11 @@ def check_coverage(coverage: float, rows: int) -> None:
         raise ValueError(f"{rows} held-out rows support a coverage of at most {rows / (rows + 1):.4g}")
 
 
-def conformal_quantile(scores: Array, weights: Array, coverage: float) -> float:
+def conformal_quantile(scores: Array, weights: Array, coverage: float, independence: float = 1.0) -> float:
     """The score that a new row stays within with that probability. With equal weights, the ⌈(n + 1)·coverage⌉-th."""
     order = np.argsort(scores)
     shares = np.cumsum(weights[order]) / weights.sum()
-    new_row = 1 / effective_count(weights)  # its expected share, were it one of them
+    new_row = 1 / (independence * effective_count(weights))  # its expected share, were it one of them
     return float(scores[order[np.searchsorted(shares, min(coverage * (1 + new_row), 1) - 1e-9)]])
 
 
