@@ -18,6 +18,7 @@ from sklearn.metrics import log_loss
 from bench.common import Row, Split, best_time, friedman, load, timed
 from bench.runner import run_parts
 from gpucg import KernelCGClassifier, KernelCGRegressor
+from gpucg.model.expansion import Expansion
 from gpucg.operators.landmarks import large_block
 from gpucg.operators.linalg import add_to_diagonal
 from gpucg_kernels.arrays import Array
@@ -110,6 +111,7 @@ def deviations(options: Namespace) -> Iterator[Row]:
     for name, split in regression_sets(options, EXACT_ROWS):
         model, rows = KernelCGRegressor(solver="preconditioned").fit(split.X, split.y), split.X_test[:500]
         function, X = model.model_.function, model.encoding_.transform(rows) if hasattr(model, "encoding_") else rows
+        assert isinstance(function, Expansion)
         kernel, points, seen = function.kernel, function.points.astype(float), function.observations
         assert seen is not None
         noise = seen.ridges[0] / (1 if seen.weights is None else seen.weights)

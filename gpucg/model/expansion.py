@@ -95,6 +95,12 @@ class Expansion(Remembering):
         return _by_pieces(lambda rows: posterior.variance(self.kernel.points(rows), fold, quick), X, posterior.xp, 1)
 
     @serial_blas()
+    def prior_variance(self, X: Array, backend: str) -> Array:
+        """What `variance` would be with no rows."""
+        posterior = self._posterior(backend)
+        return _by_pieces(lambda rows: posterior.prior_variance(self.kernel.points(rows)), X, posterior.xp, 1)
+
+    @serial_blas()
     def noise(self, backend: str) -> Array:
         """The variance of each target about the function, on the host."""
         return self._posterior(backend).noise

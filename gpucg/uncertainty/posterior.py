@@ -24,6 +24,8 @@ from gpucg_kernels.arrays import Array, namespace, to_host
 MOST_FEW_ROWS = 2**14
 SMALLEST_RIDGE = 1e-8
 GAP_REGIONS = 8
+LEAST_IMPORTANCE = 0.25
+"""Of a row with no residual, beside the mean."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,11 @@ class Posterior:
         elif len(rows := self.rows[self.seen.excluded[fold, self.rows] == 0]):
             unit = self._by_ridge(lambda ridge: self._of_fold(rows, ridge).graded(quick).at(x))
         else:
-            unit = self.kernel.diagonal(x)[:, None]
+            return self.prior_variance(x)
         return unit * self.xp.asarray(self._amplitudes)
+
+    def prior_variance(self, x: Array) -> Array:
+        return self.kernel.diagonal(x)[:, None] * self.xp.asarray(self._amplitudes)
 
     def left_out(self, rows: Array) -> LeftOut:
         residuals, variances = self._left_out(rows, quick=True)
@@ -115,7 +120,7 @@ class Posterior:
             sizes = np.abs(self._misfits(self.rows))
         squares = (sizes / np.maximum(sizes.max(axis=0), np.finfo(float).tiny)) ** 2
         shares = (squares / np.maximum(squares.mean(axis=0), 1 / len(squares))).mean(axis=1)
-        probed, repeats = priority_sample(weights * (shares + 0.25), self.effort.probed_rows)
+        probed, repeats = priority_sample(weights * (shares + LEAST_IMPORTANCE), self.effort.probed_rows)
         residuals, variances = self._left_out(self.rows[probed], quick=False)
         return (repeats * weights[probed] / weights.sum()) @ (residuals**2 / (variances + self._usual_ridges))
 
