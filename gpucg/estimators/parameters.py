@@ -168,6 +168,8 @@ def to_settings(parameters: Parameters, seed: int, unlabelled: bool) -> Settings
         tolerance=_unless_auto(p.tol, float),
         most_steps=p.max_iter,
     )
+    factorises = solver.name in ("auto", "direct", "projected") and stopping.is_default and not solver.needs_plain
+    kernel = replace(kernel, may_interpolate=factorises and solver.precision != "float32" and p.backend != "triton")
     plan = p.solver if isinstance(p.solver, Plan) else None
     return Settings(kernel, solver, stopping, seed, p.cv, plan)
 

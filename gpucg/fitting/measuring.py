@@ -23,7 +23,7 @@ FLOAT64_ROWS = 1000
 
 
 def make_policy(problem: Problem, settings: Settings, learned: LearnedKernel, runtime: Runtime) -> Policy:
-    request = _request(problem, settings, runtime)
+    request = _request(problem, settings, learned, runtime)
     ridge = partial(_ridge, problem, settings, learned, request.precision, runtime)
     speed = DEVICE_SPEED if runtime.on_device else HOST_SPEED
     if runtime.timed and settings.plan is None and not request.needs_plain:
@@ -45,15 +45,16 @@ def at_present(policy: Policy, runtime: Runtime) -> Policy:
     return replace(policy, limits=replace(policy.limits, seconds=runtime.seconds_left)) if runtime.timed else policy
 
 
-def _request(problem: Problem, settings: Settings, runtime: Runtime) -> SolverRequest:
+def _request(problem: Problem, settings: Settings, learned: LearnedKernel, runtime: Runtime) -> SolverRequest:
     """What the user asked of the solver, and what the data do."""
-    request = replace(settings.solver, classes=problem.data.classes)
+    request = replace(settings.solver, classes=problem.data.classes, exact=learned.exact)
     if request.precision == "auto" and problem.runs.rows <= FLOAT64_ROWS and runtime.backend != "triton":
         request = replace(request, precision="float64")
     sparse = is_sparse(problem.spectrum.sample.x)
     causes = {
         "many classes": problem.data.classes and problem.data.y.shape[1] > MOST_BATCHED,
         "sparse points": sparse and settings.kernel.learns_scales,
+        "noise-free targets": learned.exact,
     }
     if settings.stopping.is_default and not request.needs_plain:
         request = replace(request, prefers_direct=next((cause for cause in causes if causes[cause]), None))
@@ -66,8 +67,9 @@ def _ridge(problem: Problem, settings: Settings, learned: LearnedKernel, precisi
     rows, sample = problem.runs.rows, problem.spectrum.sample
     if (alpha := settings.stopping.alpha) is not None:
         return given_ridge(alpha, problem.data.mean_weight, rows)
-    if is_sparse(sample.x):  # they have no blocks of neighbours
-        return Ridge((learned.ridge or UNLEARNED_RIDGE) * float(problem.kernel.diagonal(sample.x).mean()), False)
+    if learned.exact or is_sparse(sample.x):  # blocks of neighbours cannot judge these
+        diagonal = float(problem.kernel.diagonal(sample.x).mean())
+        return Ridge((learned.ridge or UNLEARNED_RIDGE) * diagonal, learned.exact)
     blocks = int(np.clip(24 * runtime.seconds_allowed, 6, 64))  # each takes a few milliseconds
     return estimate_ridge(problem.kernel, sample, rows, precision, settings.seed, learned.ridge, blocks)
 

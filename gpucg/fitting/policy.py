@@ -118,6 +118,8 @@ class Policy:
                 return direct
         if request.needs_plain or request.fixed_steps:
             return self._plain(f"implied by {request.needs_plain or 'a fixed number of steps'}")
+        if request.exact:
+            return self._projected("noise-free targets need a smooth kernel, which few centres explain")
         if shape.rows < PLAIN_ROWS and self._fits(plain := self._plain("passes are quick at this size")):
             return plain
         full = self._preconditioned("the full kernel is affordable")

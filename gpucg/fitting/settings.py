@@ -17,6 +17,8 @@ class SolverRequest:
     """The setting, if any, that defines an estimator which only the plain solver computes."""
     fixed_steps: bool = False
     fixed_ridge: bool = False
+    exact: bool = False
+    """Whether the targets are free of noise, and the ridge too small for any but a factorised system."""
     classes: bool = False
     prefers_direct: str | None = None
     """What it is about the data, if anything, that an iteration serves badly."""

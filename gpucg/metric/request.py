@@ -19,6 +19,8 @@ class KernelRequest:
     """Whether the rows are in time order, and later ones are to be predicted from earlier ones."""
     dense_points: bool = False
     """Whether the solver needs them, so that a dense X must not be held as a sparse one."""
+    may_interpolate: bool = False
+    """Whether the solver could use a ridge that needs float64, should the targets prove exact."""
 
     @property
     def families(self) -> list[Profile]:
@@ -37,3 +39,5 @@ class LearnedKernel:
     ridge: float | None = None
     """The one learned with the length scales, as a fraction of k(x, x)."""
     effort: float = 1.0
+    exact: bool = False
+    """Whether the targets are so exact that this ridge must be used as it is, in float64."""
