@@ -10,7 +10,6 @@ from gpucg.metric.hyperparameters import Hyperparameters, Trial
 from gpucg.metric.neighbours import Neighbours
 from gpucg.metric.ridge import least_learned_ridge
 
-MOST_BLOCKS = 8
 MOVES = ((1.6, 1.0), (1.0, 2.5))
 """Factors on the first part's length scales and on the ridge. Each is tried both ways."""
 MOST_MOVES = 3
@@ -20,9 +19,9 @@ WORTH_A_MOVE = 0.999
 class Comparison:
     """Its blocks are spread as the descent's were when it reached `current`."""
 
-    def __init__(self, sample: Sample, current: Hyperparameters, descent: Descent) -> None:
+    def __init__(self, sample: Sample, current: Hyperparameters, descent: Descent, most_blocks: float) -> None:
         self.rows = descent.rows
-        count = min(len(sample) / descent.block_rows, MOST_BLOCKS)
+        count = min(len(sample) / descent.block_rows, most_blocks)
         neighbours = Neighbours(sample, current.points(sample.x))
         self.blocks = [
             neighbours.blocks((descent.seed, level), own, descent.block_rows, spread)

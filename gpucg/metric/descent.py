@@ -29,27 +29,27 @@ class Flexibility(IntEnum):
 
 RATES = {
     "ridge": Rate(0.18),
-    "weight": Rate(0.12),
+    "weight": Rate(0.03),  # slow, or the part that is ahead would starve the others before they have learned
     "shared": Rate(0.06),
     "gains": Rate(0.12, pooling=0.1),
-    "bends": Rate(0.08, pooling=1.0),
-    "mixing": Rate(0.036, pooling=1.0),
+    "bends": Rate(0.06, pooling=1.0),
+    "mixing": Rate(0.02, pooling=1.0),
 }
-PRIORS = {"gains": 0.7, "bends": 0.25, "mixing": 0.15}
+PRIORS = {"gains": 1.5, "bends": 0.4, "mixing": 0.15}
 """Standard deviations: of the gains about their mean, of each bend, and of the length of each row of the mixing."""
-ADAPT = 1.0
 ROWS_PER_FEATURE = 4
-LIKELIHOOD_ROWS = 1000
+"""With this many, the priors' variances are halved. With fewer, the features can fit the noise between them."""
+LIKELIHOOD_ROWS = 2500
 """With this many rows the likelihood is half of the loss. It overfits less than the leave-one-out error, but it
 trusts a model that suits classes and heavy tails badly, so its share fades as the rows grow."""
 FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 160, 256
-FEWEST_EVALUATIONS, MOST_EVALUATIONS, ROWS_PER_EVALUATION = 60, 600, 12
+FEWEST_EVALUATIONS, MOST_EVALUATIONS, ROWS_PER_EVALUATION = 60, 800, 12
 PAIRED_ROWS = 2048
 """Past this, blocks are large enough to repay a thread, and a step takes two."""
 DEVICE_BLOCKS, DEVICE_STEPS = 16, 0.4
 """A GPU's time goes on launches, so it takes more blocks in a step and a share of the steps."""
-REGROUPING_STEPS = 30
-"""How often the neighbours are found again, under the geometry so far."""
+REGROUPINGS = 3
+"""How often in a descent the neighbours are found again, under the geometry so far."""
 PREFERENCE = 3
 """A spread is drawn in proportion to its error to the minus this power: the full fit is like the one that does best."""
 MOST_RIDGE = 100
@@ -89,7 +89,7 @@ class Descent:
         random, usual = np.random.default_rng((self.seed, steps)), dict[int, Usual]()
         adams = [Adam({name: RATES[name] for name in values}) for values in current.values]
         for step in range(steps):
-            if step % REGROUPING_STEPS == 0:
+            if step % (steps // REGROUPINGS + 1) == 0:
                 neighbours = Neighbours(sample, current.points(sample.x))
             draws = range(step * self.batches, (step + 1) * self.batches)
             levels = [_level(draw, current.shares, random) for draw in draws]
@@ -98,9 +98,7 @@ class Descent:
             usual |= {level: each.usual for level, each in zip(levels, found, strict=True)}
             slowing = min(1, 2 * (1 - step / steps))  # it falls to zero over the second half
             values = [
-                adam.step(
-                    own, _gradient(own, gradients, neighbours.groups or len(sample), usual[0].error), pace * slowing
-                )
+                adam.step(own, _gradient(own, gradients, neighbours.independent_rows, usual[0].error), pace * slowing)
                 for adam, own, *gradients in zip(adams, current.values, *(each.gradient for each in found), strict=True)
             ]
             current = current.with_values(values)
@@ -113,7 +111,7 @@ class Descent:
     ) -> Evaluation:
         draw, level = item
         blocks = near.blocks((self.seed, key, draw), self.blocks, self.block_rows, self.spreads[level])
-        return current.evaluate(blocks, usual.get(level), LIKELIHOOD_ROWS / (LIKELIHOOD_ROWS + len(near.sample)))
+        return current.evaluate(blocks, usual.get(level), 1 / (1 + (len(near.sample) / LIKELIHOOD_ROWS) ** 3))
 
 
 def _level(draw: int, shares: tuple[float, ...], random: np.random.Generator) -> int:
@@ -134,7 +132,8 @@ def _gradient(values: Values, gradients: list[Values], rows: int, error: float) 
         deviation = values[name] - values[name].mean() if name == "gains" else values[name]
         variance = PRIORS[name] ** 2 / (len(deviation) if name == "mixing" else 1)
         variance *= rows / (rows + ROWS_PER_FEATURE * deviation.shape[-1])
-        variance += ADAPT * np.mean(deviation**2)
+        if name == "mixing":  # most targets need little of it and a few need much, so its size so far counts too
+            variance += np.mean(deviation**2)
         if name == "bends":
             variance *= error / (error + KINK_ERROR)
         total[name] = total[name] + deviation / (variance * rows)

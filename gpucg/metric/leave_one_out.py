@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import get_lapack_funcs
 
 from gpucg.data.rows import Sample
 from gpucg.metric.neighbours import Blocks
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
-from gpucg_kernels.arrays import Array, namespace, to_host
+from gpucg_kernels.arrays import Array, namespace, on_device, to_host
 from gpucg_kernels.formulas import NEGLIGIBLE
 from gpucg_kernels.threads import in_order
 
@@ -63,7 +64,7 @@ class BlockFit:
         known, self.held = grams.shape[1] - blocks.held, blocks.held
         y, weight = blocks.y.astype(grams.dtype), blocks.weight.astype(grams.dtype)
         self.ridges = ridge / blocks.weight
-        factor = inverse_cholesky(add_to_diagonal(grams, self.ridges)[:, :known, :known])
+        factor = _inverse_factors(add_to_diagonal(grams, self.ridges)[:, :known, :known])
         self.inverse = factor.swapaxes(1, 2) @ factor
         self.precision = self.inverse.diagonal(0, 1, 2)[:, :, None]
         self.dual = self.inverse @ y[:, :known]
@@ -96,6 +97,20 @@ class BlockFit:
         by_entry += of_likelihood * self.inverse
         by_entry -= _symmetric(pull / targets, self.dual)
         return by_entry
+
+
+def _inverse_factors(matrices: Array) -> Array:
+    """`inverse_cholesky`, for which LAPACK is twice as quick at this size."""
+    if on_device(matrices):
+        return inverse_cholesky(matrices)
+    factorise, invert = get_lapack_funcs(("potrf", "trtri"), (matrices,))
+    factors = np.empty_like(matrices)
+    for index, matrix in enumerate(matrices):
+        upper, failed = factorise(matrix.T)  # the transpose is in Fortran's order
+        if failed:
+            raise np.linalg.LinAlgError("A block's kernel matrix is not positive definite")
+        factors[index] = invert(upper, overwrite_c=True)[0].T
+    return factors
 
 
 def _symmetric(a: Array, b: Array) -> Array:

@@ -20,6 +20,10 @@ HELD_SHARE = 0.25
 """Of a block's rows, and of the groups or the time that they come from, where they are held out together."""
 EARLIEST_CUT = 0.5
 """The least share of the time that a forecast is made from."""
+PERIODS = 100
+"""A forecast's errors move together over time, so any number of rows is worth only about this many."""
+RARE, RARE_SHARE = 0.02, 0.125
+"""Classes with less than the first share of the rows are at the centre of the second share of the blocks."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,19 @@ class Neighbours:
         self.sample, self.xp = sample, namespace(points)
         self.points = (points - points.mean(axis=0)).astype(np.float32)
         self.half_norms = squared_norms(self.points) / 2
+        self.chances = np.cumsum(_chances(sample.y))
         group, time = (getattr(sample, name, None) for name in ("group", "time"))
         self.group = None if group is None else np.unique(to_host(group), return_inverse=True)[1]
         self.time = None if time is None else to_host(time).argsort().argsort()
         self.groups = 0 if self.group is None else int(self.group.max()) + 1
         by_group = self.groups > 1 and (self.groups < FEWEST_GROUPS or getattr(sample, "patched", False))
         self.holds_out = by_group or (self.time is not None and len(self.time) > 1)
+
+    @property
+    def independent_rows(self) -> int:
+        """How many the sample is worth, as evidence about a geometry."""
+        rows = self.groups or len(self.points)
+        return rows if self.time is None else min(rows, PERIODS)
 
     def blocks(self, seed: tuple[int, ...], count: int, size: int, spread: float = 1.0) -> Blocks:
         """Each is drawn from the `spread` · `size` rows nearest a random one."""
@@ -56,7 +67,7 @@ class Neighbours:
                 for share, allowed in zip((1 - HELD_SHARE, HELD_SHARE), zip(*splits, strict=True), strict=True)
             )
             return self._take(np.concatenate([known, held], axis=1), held.shape[1])
-        anchors = random.integers(rows, size=count)
+        anchors = np.searchsorted(self.chances, random.uniform(0, self.chances[-1], count))
         if self.group is None or self.groups == 1:
             return self._take(self._draw(random, anchors, size, spread))
         drawn = self._draw(random, anchors, size * rows // self.groups, spread)
@@ -99,3 +110,11 @@ def least_spread(sample: Sample, size: int) -> float:
     if neighbours.time is not None or not neighbours.holds_out:
         return 1.0
     return max(1.0, GROUPS_IN_A_BLOCK * len(sample) / neighbours.groups / size)
+
+
+def _chances(y: Array) -> Array:
+    """Of being at the centre of a block. A rare class would otherwise have no say in the geometry."""
+    highest = y == y.max(axis=0)
+    is_rare_class = (highest | (y == y.min(axis=0))).all(axis=0) & (highest.mean(axis=0) < RARE)
+    rare = to_host((highest & is_rare_class).any(axis=1))
+    return (1 - RARE_SHARE) / len(rare) + RARE_SHARE * rare / max(rare.sum(), 1)

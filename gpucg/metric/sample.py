@@ -33,11 +33,11 @@ def learning_sample(
 ) -> LearningSample:
     """`drawn` holds these `rows` of the data.
 
-    The first fold's are left out, so that it can judge what is learned. Of folds that run forwards, the latest's are.
+    The first fold's are left out, so that it can judge what is learned.
+    A forecast needs the latest rows most, so it keeps all.
     """
     xp = namespace(drawn.y)
-    judges = [fold.excluded for fold in (folds if forward else folds[:1])]
-    kept = np.flatnonzero(~np.isin(rows, min(judges, key=len, default=[])))
+    kept = np.flatnonzero(~np.isin(rows, folds[0].excluded)) if folds and not forward else np.arange(len(rows))
     own, rows = drawn[xp.asarray(kept)], rows[kept]
     centre, scale = map(xp.asarray, centre_and_scale(own.y, own.weight))
     y = (xp.clip(own.y, *fences(own.y)) - (centre if centred else 0)) / scale

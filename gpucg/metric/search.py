@@ -9,28 +9,30 @@ import numpy as np
 from gpucg.data.rows import Sample
 from gpucg.metric.comparison import Comparison
 from gpucg.metric.descent import Descent, Flexibility, Map
-from gpucg.metric.hyperparameters import Hyperparameters, Trial
+from gpucg.metric.hyperparameters import Hyperparameters
 from gpucg.metric.lines import in_patches
 from gpucg.metric.neighbours import Blocks
-from gpucg.metric.starts import best_scale, linear_term, rough_term, scaled, typical_term
+from gpucg.metric.starts import best_start, linear_terms, rough_term, scaled, typical_term
 from gpucg.metric.terms import Term
 from gpucg.metric.warps import KINK_ERROR, Quantiles
 from gpucg.operators.sums import Part
 from gpucg_kernels.arrays import Array, namespace, to_host
-from gpucg_kernels.formulas import LINEAR, Profile, matern32, measure
+from gpucg_kernels.formulas import Profile, laplacian, matern32, measure
 
 FEWEST_ROWS = 16
 """Distinct ones. With fewer, nothing is learned."""
 UNLEARNED_RIDGE = 0.01
 MOST_MIXED, MOST_WARPED = 128, 256
 """Features. Past these, a mixing or the warps would cost a step more than its block does."""
-FIRST_PART, ALL_PARTS, POLISH = 0.35, 0.5, 0.15
-"""Shares of the steps, when the search may add parts."""
-ONE_PART, ONE_SCALE = 0.7, 0.2
-"""The same, when it may not."""
-POLISH_PACE = 0.5
-LEAST_GAIN, MOST_GAIN, GAIN_PER_ROW = 0.002, 0.1, 5e-7
-"""The fraction of the squared error that a part must remove. It rises with the rows, as the cost of a pass does."""
+ALONE, TOGETHER, SETTLING = 0.3, 0.55, 0.15
+"""Shares of the steps: for the first part, for all the candidates, and for those that are kept."""
+ONE_SCALE = 0.2
+"""The share that a shared length scale needs."""
+SETTLING_PACE = 0.25
+FAMILY_BLOCKS, PRUNING_BLOCKS = 8, 24
+"""Each family is tried at several scales and ridges, and each removal only once."""
+LEAST_GAIN, MOST_GAIN, GAIN_PER_ROW = 0.002, 0.015, 5e-7
+"""The fraction of the squared error that a part, or another family, must remove. It rises as a pass's cost does."""
 
 
 class Search(NamedTuple):
@@ -68,41 +70,29 @@ class Found(NamedTuple):
         return cls(learned.parts(), learned.ridge / learned.mean_diagonal(sample.x))
 
 
-def learn(
-    families: list[Profile], sample: Sample, units: list[Array], most: Flexibility | None, search: Search
-) -> Found:
+def learn(families: list[Profile], sample: Sample, units: list[Array], most: Flexibility, search: Search) -> Found:
     """`sample.x` is standardised. Each of `units` is a set of length scales that could be shared, up to a factor.
 
-    With no flexibility at all, the one set of `units` is kept as it is and only the family is chosen.
+    With several families and full flexibility, the kernel may be a sum.
     """
     profile, features = matern32 if len(families) > 1 else families[0], sample.x.shape[1]
-    starts = [Term(profile, scaled(unit)) if most is None else typical_term(profile, sample, unit) for unit in units]
     if not _has_distinct_rows(sample.x):
-        return Found((Part(1.0, profile, starts[0].geometry),), UNLEARNED_RIDGE)
+        return Found((Part(1.0, profile, typical_term(profile, sample, units[0]).geometry),), UNLEARNED_RIDGE)
     sample = in_patches(sample)
     descent = search.descent(sample)
-    if most is None:
-        trials = [best_scale(replace(starts[0], profile=each), sample, descent, rescale=False) for each in families]
-        return Found.of(_best(trials), sample)
-
     quantiles = Quantiles.of(sample.x) if most == Flexibility.FULL and features <= MOST_WARPED else None
-    trials = [best_scale(start, sample, descent) for start in starts]
-    if quantiles:
-        ranked = best_scale(typical_term(profile, sample, np.ones(features), quantiles.ranks()), sample, descent)
-        trials.append(ranked._replace(error=ranked.error + KINK_ERROR))
-    current = _best(trials)
+    current = best_start(profile, sample, units, most, quantiles, descent)
     current = current.with_first(_freed(current.terms[0], most, quantiles))
-    if quantiles and len(families) > 1:
-        current = descent(sample, current, FIRST_PART)
-        further = rough_term(sample, quantiles, current.terms[0]), linear_term(sample)
-        current = descent(sample, replace(current, terms=current.terms + further), ALL_PARTS)
+    if most == Flexibility.SHARED:
+        descent = replace(descent, steps=ONE_SCALE * descent.steps)
+    if len(families) == 1:
+        current = descent(sample, current, ALONE + TOGETHER)
     else:
-        current = descent(sample, current, ONE_PART if "gains" in current.terms[0].values else ONE_SCALE)
-    if (quantiles or len(families) > 1) and search.effort > 0:
-        comparison = Comparison(sample, current, descent)
-        current = _pruned(current, comparison, descent.rows, getattr(sample, "patched", False))
-        current = descent(sample, _best_family(families, current, comparison, descent), POLISH, POLISH_PACE)
-    return Found.of(current, sample)
+        current = _best_family(families, sample, descent(sample, current, ALONE), descent)
+        further = (rough_term(sample, quantiles, current.terms[0]), *linear_terms(sample)) if quantiles else ()
+        current = descent(sample, replace(current, terms=current.terms + further), TOGETHER)
+    current = _pruned(sample, current, descent) if quantiles else current
+    return Found.of(descent(sample, current, SETTLING, SETTLING_PACE), sample)
 
 
 def _has_distinct_rows(x: Array) -> bool:
@@ -119,26 +109,27 @@ def _freed(term: Term, most: Flexibility, quantiles: Quantiles | None) -> Term:
     return term.with_bends(quantiles) if quantiles else term
 
 
-def _pruned(current: Hyperparameters, comparison: Comparison, rows: int, on_lines: bool) -> Hyperparameters:
-    """Drop each part in turn, and then the warp, unless it gains enough to keep."""
-    gain = min(LEAST_GAIN + GAIN_PER_ROW * rows, MOST_GAIN)
-    best = comparison.trial(current)
-    for term in reversed(current.terms):
-        if fewer := best.hyperparameters.without(term.start):
-            trial = comparison.trial(fewer) if term.profile == LINEAR else comparison.tuned(fewer)
-            best = trial if trial.error < best.error * (1 + gain) + on_lines * KINK_ERROR else best
-    trial = comparison.trial(best.hyperparameters.with_first(best.hyperparameters.terms[0].without_warp()))
-    return (trial if trial.error < best.error + on_lines * KINK_ERROR else best).hyperparameters
-
-
 def _best_family(
-    families: list[Profile], current: Hyperparameters, comparison: Comparison, descent: Descent
+    families: list[Profile], sample: Sample, current: Hyperparameters, descent: Descent
 ) -> Hyperparameters:
-    first = current.terms[0]
-    if len(families) == 1 or first.profile not in families:
-        return current
-    return _best(descent.map(comparison.tuned, [current.with_first(replace(first, profile=each)) for each in families]))
+    comparison, first = Comparison(sample, current, descent, FAMILY_BLOCKS), current.terms[0]
+    trials = descent.map(comparison.tuned, [current.with_first(replace(first, profile=each)) for each in families])
+    best, usual = min(trials, key=lambda trial: trial.error), trials[families.index(first.profile)]
+    return best.hyperparameters if best.error * (1 + _least_gain(descent.rows)) < usual.error else current
 
 
-def _best(trials: list[Trial]) -> Hyperparameters:
-    return min(trials, key=lambda trial: trial.error).hyperparameters
+def _pruned(sample: Sample, whole: Hyperparameters, descent: Descent) -> Hyperparameters:
+    """Drop each part in turn, and then the warp, unless it gains enough to keep."""
+    unseen = KINK_ERROR if getattr(sample, "patched", False) else 0.0
+    comparison = Comparison(sample, whole, descent, PRUNING_BLOCKS)
+    best = comparison.trial(whole)
+    for term in reversed(whole.terms):
+        if fewer := best.hyperparameters.without(term.start):
+            trial = comparison.tuned(fewer) if term.profile == laplacian else comparison.trial(fewer)
+            best = trial if trial.error < best.error * (1 + _least_gain(descent.rows)) + unseen else best
+    trial = comparison.trial(best.hyperparameters.with_first(best.hyperparameters.terms[0].without_warp()))
+    return (trial if trial.error < best.error + unseen else best).hyperparameters
+
+
+def _least_gain(rows: int) -> float:
+    return min(LEAST_GAIN + GAIN_PER_ROW * rows, MOST_GAIN)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from gpucg.data.rows import Sample
-from gpucg.metric.descent import Descent
+from gpucg.metric.descent import Descent, Flexibility
 from gpucg.metric.hyperparameters import Hyperparameters, Trial
 from gpucg.metric.leave_one_out import RIDGES, ridge_curve
 from gpucg.metric.neighbours import Neighbours
 from gpucg.metric.ridge import least_learned_ridge
 from gpucg.metric.terms import Term
-from gpucg.metric.warps import QUANTILE_ROWS, Quantiles
+from gpucg.metric.warps import KINK_ERROR, QUANTILE_ROWS, Quantiles
 from gpucg.operators.geometry import Geometry, Warp
 from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.dense import block, l1_distances, squared_distances
@@ -22,6 +22,10 @@ LONGEST_FACTOR = 2.0
 MOST_FACTORS = 16
 AS_GOOD = 1.01
 """Among scales whose errors are within this factor of the least, the most typical is taken."""
+WEAKEST, REVIVAL_ALLOWANCE = 2.0, 1.1
+"""A revived length scale is at most this many standard ones, and such a start may be this much worse and still win."""
+SHORT_TAIL = 5.0
+"""Standard deviations. A normal feature stays within them in any sample that is learned from."""
 ROUGH_WEIGHT, LINEAR_WEIGHT = -1.0, -2.0
 """Logarithms of a new part's weight, over the first part's."""
 
@@ -49,12 +53,47 @@ def rough_term(sample: Sample, quantiles: Quantiles, first: Term) -> Term:
     return term.with_values(gains=gains, weight=np.array([ROUGH_WEIGHT]))
 
 
-def linear_term(sample: Sample) -> Term:
-    term = typical_term(LINEAR, sample, np.ones(sample.x.shape[1])).with_gains()
-    return term.with_values(weight=np.array([LINEAR_WEIGHT]))
+def linear_terms(sample: Sample) -> tuple[Term, ...]:
+    """A linear kernel, if any feature has short tails. It carries a trend as far again as the rows' own range.
+
+    Without those two limits, one wild value in a new row would give a wild prediction.
+    """
+    low, high = to_host(sample.x.min(axis=0)), to_host(sample.x.max(axis=0))
+    columns = np.flatnonzero(np.maximum(-low, high) < SHORT_TAIL)
+    if not len(columns):
+        return ()
+    first, last = (2 * low - high)[columns], (2 * high - low)[columns]
+    levelling = Warp(np.stack([first, first, last]), np.outer([0.0, 1.0, 0.0], np.ones(len(columns))), first)
+    geometry = scaled(np.full(len(columns), len(columns) ** 0.5), levelling).among(columns, len(low))
+    return (Term(LINEAR, geometry).with_gains().with_values(weight=np.array([LINEAR_WEIGHT])),)
 
 
-def best_scale(term: Term, sample: Sample, descent: Descent, rescale: bool = True) -> Trial:
+def best_start(
+    profile: Profile,
+    sample: Sample,
+    units: list[Array],
+    most: Flexibility,
+    quantiles: Quantiles | None,
+    descent: Descent,
+) -> Hyperparameters:
+    """One length scale, shared in whichever of the `units` does best, or among ranks if there are `quantiles`."""
+    trials = [_best_scale(typical_term(profile, sample, unit), sample, descent) for unit in units]
+    ranked = []
+    if quantiles:
+        trial = _best_scale(typical_term(profile, sample, np.ones_like(units[0]), quantiles.ranks()), sample, descent)
+        ranked.append(trial._replace(error=trial.error + KINK_ERROR))
+    best = min(trials + ranked, key=lambda trial: trial.error)
+    if most > Flexibility.SHARED and any(best is trial for trial in trials[1:]):
+        # In their own units small features begin too weak for the descent to revive, so each is given a floor.
+        standard, own = (trial.hyperparameters.terms[0].geometry.lengthscale for trial in (trials[0], best))
+        revived = _best_scale(
+            Term(profile, scaled(np.minimum(own, WEAKEST * standard))), sample, descent, rescale=False
+        )
+        best = revived if revived.error < REVIVAL_ALLOWANCE * best.error else best
+    return best.hyperparameters
+
+
+def _best_scale(term: Term, sample: Sample, descent: Descent, rescale: bool = True) -> Trial:
     """Try factors on all length scales, down to the spacing of the rows, each with every ridge.
 
     Starting the descent too long would make a fast target look like noise.

@@ -66,7 +66,7 @@ class Term:
         geometry = self.geometry
         if geometry.warp and self.quantiles:
             typical = np.average(geometry.warp.slopes, axis=0, weights=self.quantiles.reach)
-            warp = replace(geometry.warp, slopes=geometry.warp.slopes / typical)
+            warp = self.quantiles.continued(replace(geometry.warp, slopes=geometry.warp.slopes / typical))
             geometry = replace(geometry, lengthscale=geometry.lengthscale / typical, warp=warp)
         if "mixing" in self.values:
             lengths = np.linalg.norm(geometry.mixing, axis=1)

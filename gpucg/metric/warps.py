@@ -53,6 +53,11 @@ class Quantiles:
         """It leaves a normal feature as it is, and takes the logarithm of a log-normal one."""
         return self._through(ndtri(self._ranks))
 
+    def continued(self, warp: Warp) -> Warp:
+        """The same within the rows' range, up to a shift. Outside it, where nothing was learned, no slope is above 1."""
+        knots = np.concatenate([self.knots[:1], self.knots])
+        return Warp(knots, np.concatenate([warp.slopes[:1].clip(max=1), warp.slopes, warp.slopes[-1:].clip(max=1)]))
+
     @cached_property
     def bends(self) -> Array:
         """(bends, stretches, features): the changes of log slope that learning combines."""

@@ -18,18 +18,24 @@ UNUSED = 1e30
 
 @dataclass(frozen=True)
 class Warp:
-    """A piecewise-linear map of each feature. It is zero at the first knot, and its outer slopes go on for ever."""
+    """A piecewise-linear map of each feature. Its outer slopes go on for ever."""
 
     knots: Annotated[Array, Axes("kd")]
     slopes: Annotated[Array, Axes("kd")]
     """From each knot on."""
+    base: Annotated[Array, Axes("d")] = None
+    """Its value at the first knot, if not zero."""
 
     def __call__(self, x: Array) -> Array:
         xp, stretch = namespace(x), self._stretches(x)
         rises = np.diff(self.knots, axis=0) * self.slopes[:-1]
-        heights = np.concatenate([np.zeros_like(self.knots[:1]), rises.cumsum(axis=0)])
+        heights = np.vstack([np.zeros(x.shape[1]) if self.base is None else self.base, rises]).cumsum(axis=0)
         knot, slope, height = (xp.asarray(table).take(stretch) for table in (self.knots, self.slopes, heights))
         return height + slope * (x - knot)
+
+    def stretched(self, factors: Array) -> "Warp":
+        """The same warp in other units."""
+        return Warp(self.knots * factors, self.slopes, None if self.base is None else self.base * factors)
 
     def slope_at(self, x: Array) -> Array:
         return namespace(x).asarray(self.slopes).take(self._stretches(x))
@@ -108,7 +114,7 @@ class Geometry:
         """From a map of (x − centre) / spread that does no scaling itself, that of x, with lengths in `scale`s."""
         used = slice(None) if self.columns is None else self.columns
         ratio = spread[used] / scale[used]
-        warp = None if self.warp is None else replace(self.warp, knots=self.warp.knots * ratio)
+        warp = None if self.warp is None else self.warp.stretched(ratio)
         return replace(self, centre=centre[used], scale=scale[used], lengthscale=self.lengthscale * ratio, warp=warp)
 
     def __call__(self, x: Array) -> Array:
