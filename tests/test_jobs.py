@@ -1,6 +1,7 @@
 """The command line, from job file to results."""
 
 import errno
+import shutil
 import subprocess
 
 import numpy as np
@@ -26,7 +27,10 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_the_example_jobs_run(config, tmp_path):
-    assert main(["run", str(config), "--output", str(tmp_path / "out")]) == 0
+    shutil.copytree(config.parent, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
+    if config.stem != "theorem":  # which is quick, and too cautious for few rows
+        pd.read_csv(tmp_path / "diamonds.csv.gz")[::27].to_csv(tmp_path / "diamonds.csv.gz", index=False)
+    assert main(["run", str(tmp_path / config.name), "--output", str(tmp_path / "out")]) == 0
     found = metrics(tmp_path)
     assert found.get("test_r2", found.get("test_accuracy")) > (0.97 if config.stem == "diamonds" else 0.7)
 

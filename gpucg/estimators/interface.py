@@ -54,6 +54,16 @@ class Interface:
         """Features that the model sees."""
         return self.table.width if self.table and self.table.columns else self.features
 
+    @property
+    def encoding(self) -> Encoding:
+        """How to read a table for this model, whatever it was fitted on."""
+        if self.table is not None:
+            return self.table
+        if self.feature_names is not None:  # a version 1 model knows the names, but has no table
+            return Encoding(columns=[Column(name=name) for name in self.feature_names])
+        columns = [Column(name=str(index), fill=median) for index, median in enumerate(self.medians or [])]
+        return Encoding(columns=columns, named=False)
+
     def by_feature(self, lengthscale: Any) -> Any:
         """Length scales for the user's columns serve all the features that each column gives."""
         table = self.table
@@ -65,8 +75,7 @@ class Interface:
     def filled(self, matrix: Array) -> Array:
         if self.medians is None or is_sparse(matrix) or not has_gaps(matrix):
             return matrix
-        columns = [Column(name=str(index), fill=median) for index, median in enumerate(self.medians)]
-        return Encoding(columns=columns, named=False).transform(matrix)
+        return self.encoding.transform(matrix)
 
 
 def learn_interface(

@@ -16,6 +16,7 @@ from gpucg.krylov.discrepancy import Discrepancy
 from gpucg.operators.lazy import USERS_OWN
 from gpucg.runtime.communicator import Communicator
 from gpucg.runtime.records import build, header_of, unpack
+from gpucg.tables.encoding import Encoding
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.formulas import Profile
 
@@ -37,6 +38,11 @@ def load(path: str | os.PathLike[str], *, kernel: Profile | None = None) -> Any:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
             raise ValueError(f"{path} is truncated, damaged or not a gpucg model: {cause}") from error
     raise ValueError(f"{path} {problem}")
+
+
+def encoding_of(estimator: KernelCG) -> Encoding:
+    """How to read a table for a fitted estimator. Unlike `encoding_`, every model has one."""
+    return estimator._fitted.interface.encoding
 
 
 def _obstacle(header: dict[str, Any], kernel: Profile | None) -> str | None:

@@ -15,6 +15,7 @@ from gpucg.tables.writing import write_csv
 from gpucg_kernels.arrays import Array
 
 USUAL_COVERAGE = 0.9
+FEW_TARGET_VALUES = 8000
 
 
 def predict_test_rows(job: Job, estimator: Any, dataset: Dataset, warn: Note) -> Predictions:
@@ -39,7 +40,7 @@ def evaluate(
     if classify:
         metrics["test_by_class"] = scoring.by_class(actual, predicted.values)
         metrics["calibration"] = scoring.probability_calibration(actual, predicted)
-    else:
+    elif _checks_intervals(job, dataset):
         X = _test_features(estimator, dataset)[dataset.scored]
         metrics["calibration"] = scoring.interval_calibration(estimator, X, actual)
         if predicted.lower is None:
@@ -51,6 +52,11 @@ def evaluate(
     if broken := broken_promises(actual, predicted, held_out_rmse, metrics.get("coverage")):
         warn(f"{', and '.join(broken)}. {likely_cause(dataset, job.data.time)}")
     return metrics
+
+
+def _checks_intervals(job: Job, dataset: Dataset) -> bool:
+    """Intervals can cost as much as the fit. Unasked, they are tried only if that is quick, or on a forecast."""
+    return bool(job.coverage or job.std or job.data.time is not None or dataset.y.size <= FEW_TARGET_VALUES)
 
 
 def _test_features(estimator: Any, dataset: Dataset) -> Array:

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gpucg.estimators.storage import load
+from gpucg.estimators.storage import encoding_of, load
 from gpucg.files import replacing
 from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.predictions import HEADER, predict
@@ -53,13 +53,13 @@ def predict_file(
     communicator, notes, rows = communicator_of(estimator.comm), dict[str, None](), 0
     if hasattr(estimator, "classes_") and (std or coverage is not None):
         raise JobError("Intervals and standard deviations need a regression model")
-    names = list(getattr(estimator, "feature_names_in_", []))
-    encoding = getattr(estimator, "encoding_", None) or Encoding(columns=[Column(name=name) for name in names])
+    encoding = encoding_of(estimator)
+    names = [column.name for column in encoding.columns if encoding.named]
     written = Notation(**(encoding.notation.model_dump(exclude=OF_ONE_FILE) | notation))
-    batches = read_batches(data, written, [column.name for column in encoding.columns], notes.setdefault)
+    batches = read_batches(data, written, names, notes.setdefault)
     first = next(batches)
     identifier = first.find(identifier) if identifier is not None else _own_id(first, encoding, notes.setdefault)
-    if first.matrix is None and not (encoding.columns and encoding.named):
+    if first.matrix is None and not names:
         encoding = _by_position(first, encoding, identifier, estimator.n_features_in_)
     audit = Audit(encoding, first.source)
     with communicator.working(), replacing(output) if communicator.leads else nullcontext() as file:

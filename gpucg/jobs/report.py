@@ -87,7 +87,7 @@ def _accuracy(metrics: dict[str, Any]) -> str:
     table = _table(["Model", *(HEADINGS[key] for key in keys)], rows)
     if coverage := metrics.get("coverage"):
         return f"{table}<p>Achieved coverage of {coverage['promised']:.0%} intervals: {coverage['achieved']:.1%}</p>"
-    return table
+    return table + "<p>Set <code>coverage: 0.9</code> to test intervals too.</p>" * ("calibration" not in metrics)
 
 
 def _classes(by_class: dict[str, dict[str, Any]]) -> str:

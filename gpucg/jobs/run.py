@@ -16,6 +16,7 @@ from gpucg.jobs.folder import RESULTS, Folder, file_digest, fingerprint, locked,
 from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.member import run_member
 from gpucg.jobs.schema import Job
+from gpucg.jobs.targets import weights_by_label
 from gpucg.runtime.mpi import communicator_of, launched_world
 from gpucg.tables.parquet import parts_of
 from gpucg.tables.writing import write_csv
@@ -50,7 +51,8 @@ class Runner:
 
     def dry_run(self) -> None:
         dataset = self._dataset
-        self.say("\n".join(["Features:", *(f"  {column}" for column in dataset.encoding.columns)]))
+        columns = [f"  {column}" for column in dataset.encoding.columns]
+        self.say("\n".join(["Features:", *(columns or ["  a sparse matrix"])]))
         self.say(f"Target: {', '.join(dataset.encoding.targets)} ({self.job.task})")
         for changes in self.job.members():
             estimator = self._estimator(changes)
@@ -112,8 +114,12 @@ class Runner:
         return run_member(self.job, self._estimator(changes), self._dataset, folder, resolved, self.say)
 
     def _estimator(self, changes: dict[str, Any]) -> Any:
-        kind = KernelCGClassifier if self.job.task == "classification" else KernelCGRegressor
-        return kind(**(self.job.parameters | changes), comm=self.comm)
+        parameters = self.job.parameters | changes
+        if self.job.task == "regression":
+            return KernelCGRegressor(**parameters, comm=self.comm)
+        if isinstance(parameters["class_weight"], dict):
+            parameters["class_weight"] = weights_by_label(parameters["class_weight"], self._dataset.y)
+        return KernelCGClassifier(**parameters, comm=self.comm)
 
     def _identity(self, changes: dict[str, Any]) -> Any:
         """All that decides a member's results. Files count by their contents, wherever they are."""

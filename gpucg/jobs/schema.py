@@ -80,6 +80,8 @@ def _parameter(name: str, value: Any) -> Any:
             constants = (constants["discrepancy"] or {}) if list(constants) == ["discrepancy"] else constants
         if isinstance(constants, dict):
             value = Discrepancy(**refuse_unknown(constants, [constant.name for constant in fields(Discrepancy)]))
+    if name == "class_weight" and isinstance(value, dict):  # keys of mixed types cannot be sorted for a fingerprint
+        value = {str(label): weight for label, weight in value.items()}
     return check_value(name, value)
 
 
@@ -161,6 +163,8 @@ class Job(Section):
     def _consistent(self) -> "Job":
         if self.task == "classification" and (len(self.data.target) > 1 or self.coverage or self.std):
             raise ValueError("task: classification takes one target, and no coverage or std")
+        if self.task == "regression" and self.model.class_weight is not None:
+            raise ValueError("model.class_weight needs task: classification")
         if (members := math.prod(map(len, self.grid.values()))) > MOST_MEMBERS:
             raise ValueError(f"the sweep has {members:,} combinations, but at most {MOST_MEMBERS:,} are allowed")
         if not self.grid:

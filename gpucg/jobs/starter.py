@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,12 @@ from gpucg.jobs.jobfile import JobError
 from gpucg.jobs.schema import PARAMETERS
 from gpucg.jobs.splitting import moments
 from gpucg.tables.kinds import kind_of
+from gpucg.tables.numerals import numbers
 from gpucg.tables.reading import read_batches
 from gpucg.tables.table import DataError, Notation, Table
 
 STEPS_PER_RESTART = 10
+UNCERTAINTY = ["# coverage: 0.9  # adds intervals to the predictions", "# std: true  # adds standard deviations"]
 
 
 def write_starter(data: Path, targets: list[str], path: Path, notation: Notation) -> str | None:
@@ -23,9 +26,15 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
     if path.exists():
         raise JobError(f"{path} exists already. Remove it, or name another file with -o.")
     table = next(read_batches(data, notation, targets, lambda _: None))
-    targets = [table.find(name) for name in targets]
+    if len(targets) == 1 and targets[0].endswith(".npy"):  # a job looks for it beside the features
+        file = next((own for own in (Path(targets[0]), data.parent / targets[0]) if own.exists()), Path(targets[0]))
+        labels = next(read_batches(file, notation, [], lambda _: None))
+        targets = [os.path.relpath(file.resolve(), data.resolve().parent)]
+    else:
+        targets = [table.find(int(name) if re.fullmatch(r"-?\d+", name) else name) for name in targets]
+        labels = table.select(targets)
     kinds = {name: kind_of(table, name) for name in table.names[:100]}
-    classify = len(targets) == 1 and kind_of(table, targets[0]) == "text"
+    classify = len(labels.names) == 1 and _holds_classes(labels, labels.names[0])
     time = next((name for name, kind in kinds.items() if kind == "date" and _runs_in_order(table, name)), None)
     settings = []
     for name in (name for name in PARAMETERS if name != "verbose"):
@@ -46,6 +55,7 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
         "  # The columns look like this:",
         *(f"  #   {_yaml(name)}: {kind}" for name, kind in kinds.items()),
         f"task: {'classification' if classify else 'regression'}  # regression or classification",
+        *([] if classify else UNCERTAINTY),
         "model:  # the defaults need no tuning",
         *settings,
         "# sweep:  # fits every combination, and ranks them by validation error",
@@ -54,6 +64,16 @@ def write_starter(data: Path, targets: list[str], path: Path, notation: Notation
     ]
     write_text(path, "\n".join(lines) + "\n")
     return time
+
+
+def _holds_classes(table: Table, name: str) -> bool:
+    """Words, or nothing but true and false, 0 and 1, or −1 and 1."""
+    kind = kind_of(table, name)
+    try:
+        values = numbers(table, name).values if kind == "number" else np.empty(0)
+    except DataError:  # the job itself reports this
+        return False
+    return kind == "text" or np.unique(values[~np.isnan(values)]).tolist() in ([0, 1], [-1, 1])
 
 
 def _runs_in_order(table: Table, name: str) -> bool:

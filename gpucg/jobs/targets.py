@@ -1,13 +1,13 @@
 """Read a job's targets, as numbers or as class labels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpucg.tables import cells
 from gpucg.tables.kinds import kind_of
 from gpucg.tables.numerals import TRUE_OR_FALSE, numbers
-from gpucg.tables.table import DataError, Remedy, Table
+from gpucg.tables.table import DataError, Remedy, Table, nearest, plain
 from gpucg_kernels.arrays import Array
 
 MOST_CLASSES = 1000
@@ -48,6 +48,19 @@ def read_labels(table: Table, name: str, like: Array | None = None) -> Targets:
             f"{table.source}, column {name!r} has {classes:,} classes, but at most {MOST_CLASSES:,} are allowed"
         )
     return Targets(y, present)
+
+
+def weights_by_label(weights: dict[str, Any], y: Array) -> dict[Any, Any]:
+    """A job names its classes in text, and YAML does not keep the letter case of TRUE."""
+    labels = {str(label): label for label in np.unique(y).tolist()}
+    in_any_case = {plain(text): label for text, label in labels.items()}
+    found = {}
+    for key, weight in weights.items():
+        label = labels.get(key, in_any_case.get(plain(key)))
+        if label is None:
+            raise DataError(f"model.class_weight: there is no class {key!r}. {nearest(key, labels)}")
+        found[label] = weight
+    return found
 
 
 def _holds_words(table: Table, name: str) -> bool:

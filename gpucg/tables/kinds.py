@@ -1,6 +1,7 @@
 """Tell what a column holds from what most of it looks like, so that a stray cell is reported and changes nothing."""
 
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,16 +44,20 @@ def kind_of(table: Table, name: str) -> Kind:
         return "time"
     if pa.types.is_binary(stored) or pa.types.is_large_binary(stored):
         return "text"
-    values = table.whole.column(name)
-    if not cells.is_text(values):
+    whole = table.whole
+    if not cells.is_text(whole.column(name)):
         return "number"
+    if name not in whole.guessed_kinds:
+        whole.guessed_kinds[name] = "number" if _are_plain_numbers(whole.column(name)) else _kind_of_text(whole, name)
+    return whole.guessed_kinds[name]
+
+
+def _are_plain_numbers(values: Any) -> bool:
+    """None has the leading zero of a code."""
     values = values.cast(pa.string())
-    if (
-        plain_numbers(values) is not None
-        and not cells.matches(values.filter(pc.starts_with(values, "0")), r"^0\d").any()
-    ):
-        return "number"
-    return _kind_of_text(table.whole, name)
+    if plain_numbers(values) is None:
+        return False
+    return not cells.matches(values.filter(pc.starts_with(values, "0")), r"^0\d").any()
 
 
 def _kind_of_text(table: Table, name: str) -> Kind:

@@ -56,6 +56,7 @@ def numbers(table: Table, name: str, *remedies: Remedy, usual: DecimalMark | Non
 def plain_numbers(values: Any) -> Array | None:
     """The quick way, for text that holds nothing but numbers as a program writes them."""
     try:
+        _floats(values[:VOTERS])  # Arrow takes far longer to refuse a column of words than to read one of numbers
         return _floats(values)
     except pa.ArrowInvalid:
         return None

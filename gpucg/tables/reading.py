@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from gpucg.tables.delimited import read_delimited
 from gpucg.tables.parquet import PARQUET, parts_of, read_parquet
-from gpucg.tables.sparse import MATRIX_ARRAYS, SVMLIGHT, holds_matrix, matrix_of, read_svmlight
+from gpucg.tables.sparse import MATRIX_ARRAYS, holds_matrix, is_svmlight, matrix_of, read_svmlight
 from gpucg.tables.table import BATCH_ROWS, DataError, Notation, Note, Table
 from gpucg.tables.workbook import WORKBOOKS, read_workbook
 from gpucg_kernels.arrays import Array
@@ -29,7 +29,7 @@ def read_batches(path: Path, notation: Notation, wanted: Sequence[str], note: No
             batches = read_parquet(path)
         elif suffix in (".npy", ".npz"):
             batches = _read_numpy(path, wanted, note)
-        elif SVMLIGHT & {own.lower() for own in path.suffixes[-2:]}:
+        elif is_svmlight(path):
             batches = iter([read_svmlight(path, notation)])
         else:
             batches = (read_workbook if suffix in WORKBOOKS else read_delimited)(path, notation, wanted, note)

@@ -1,6 +1,11 @@
 """Sparse matrices: SciPy's `.npz`, and svmlight. A table carries one whole, beside any columns of its own."""
 
-from collections.abc import Mapping
+import bz2
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +18,18 @@ from gpucg_kernels.arrays import Array
 
 SVMLIGHT = {".svm", ".svmlight", ".libsvm"}
 MATRIX_ARRAYS = {"data", "indices", "indptr", "row", "col", "coords", "offsets", "shape", "format", "_is_array"}
+SVMLIGHT_ROW = rb"([ \t\r]*(#.*)?\n)*[-+]?\d[\d.eE+-]*([ \t]+(qid|[1-9]\d*|0):[-+]?[\d.][\d.eE+-]*)+[ \t]*(#|\r?\n|\Z)"
+"""Comments, then a label and its features. No table's header looks like this."""
+FIRST_ROW_BYTES = 2**20
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
+
+
+def is_svmlight(path: Path) -> bool:
+    """By its name, or else by its first row, since most such files are called a9a or train.txt."""
+    if SVMLIGHT & {suffix.lower() for suffix in path.suffixes[-2:]}:
+        return True
+    with _open(path) as file:
+        return bool(re.match(SVMLIGHT_ROW, file.read(FIRST_ROW_BYTES).removeprefix(codecs.BOM_UTF8)))
 
 
 def holds_matrix(arrays: Mapping[str, Array]) -> bool:
@@ -34,7 +51,18 @@ def read_svmlight(path: Path, notation: Notation) -> Table:
     """Its labels are the column y. The matrix has each feature at the index that the file gives it."""
     from sklearn.datasets import load_svmlight_file
 
-    matrix, y, queries = load_svmlight_file(str(path), zero_based=True, query_id=True)
+    with _open(path) as file:
+        lines = file.read().removeprefix(codecs.BOM_UTF8).splitlines()
+
+    def parse(some: list[bytes]) -> Any:
+        return load_svmlight_file(io.BytesIO(b"\n".join(some)), zero_based=True, query_id=True)
+
+    try:
+        matrix, y, queries = parse(lines)
+    except (ValueError, OverflowError) as error:
+        line = _first_refused(lines, parse)
+        shown = lines[line][:60].decode(errors="replace")
+        raise DataError(f"{path}, line {line + 1}: {shown!r} is not like '1 3:0.5 7:2': {error}") from error
     cells = pa.table({"y": y} | ({"qid": queries} if len(queries) == len(y) else {}))
     rows = 1 + np.arange(len(y))
     return Table(str(path), cells, rows, notation=notation, matrix=scipy.sparse.csr_array(matrix), open_ended=True)
@@ -63,3 +91,20 @@ def sparse_features(table: Table, width: int | None = None) -> Any:
     if width not in (None, matrix.shape[1]):
         raise DataError(f"{table.source} has {matrix.shape[1]:,} features, but the model takes {width:,}")
     return matrix
+
+
+def _open(path: Path) -> Any:
+    return OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
+def _first_refused(lines: list[bytes], parse: Callable[[list[bytes]], Any]) -> int:
+    """By halving, since scikit-learn's errors give no line."""
+    start, stop = 0, len(lines)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        try:
+            parse(lines[start:middle])
+            start = middle
+        except (ValueError, OverflowError):
+            stop = middle
+    return start

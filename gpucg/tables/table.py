@@ -127,6 +127,11 @@ class Table:
     def header(self) -> Header:
         return Header(self.source, self.names)
 
+    @cached_property
+    def guessed_kinds(self) -> dict[str, Kind]:
+        """Filled in as columns of text are looked at, which takes a pass over each."""
+        return {}
+
     @property
     def whole(self) -> "Table":
         return self.context or self
