@@ -95,9 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--std", action="store_true", help="add standard deviations")
     init.add_argument("data", type=Path, help="a table")
-    init.add_argument(
-        "--target", action="append", required=True, metavar="COL", help="a column, or an .npy file"
-    )
+    init.add_argument("--target", action="append", required=True, metavar="COL", help="a column, or an .npy file")
     init.add_argument("-o", "--output", type=Path, default=Path("job.yaml"), metavar="FILE", help="default: job.yaml")
     for reader in (predict, init):
         for name, meaning in NOTATION.items():

@@ -3,6 +3,7 @@
 import errno
 import shutil
 import subprocess
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,8 @@ from gpucg.jobs.folder import locked
 from gpucg.jobs.jobfile import JobError, read_job
 from gpucg.tables import delimited
 from tests.jobs import GPUCG, ROOT, metrics, sample_frame, write_job
+
+quick_job = partial(write_job, model={"kernel": "matern32", "lengthscale": "shared"})
 
 
 @pytest.fixture
@@ -37,7 +40,7 @@ def test_the_example_jobs_run(config, tmp_path):
 
 def test_results_agree_with_one_another(folder):
     assert (
-        main(["run", write_job(folder, coverage=0.8), "--set", "model.kernel=gaussian", "--set", "model.max_time=1e3"])
+        main(["run", quick_job(folder, coverage=0.8), "--set", "model.kernel=gaussian", "--set", "model.max_time=1e3"])
         == 0
     )
     found, predictions, model = (
@@ -59,7 +62,7 @@ def test_results_agree_with_one_another(folder):
 
 
 def test_predict_streams_and_keeps_order_and_ids(folder, monkeypatch):
-    main(["run", write_job(folder)])
+    main(["run", quick_job(folder)])
     frame = sample_frame(900).assign(key=[f"{i:05}" for i in range(900)])
     frame[["day", "key", "colour", "size"]].rename(columns=str.upper).to_csv(folder / "new.csv", index=False, sep=";")
     monkeypatch.setattr(delimited, "BATCH_BYTES", 4096)
@@ -84,7 +87,7 @@ def test_predict_streams_and_keeps_order_and_ids(folder, monkeypatch):
 
 
 def test_predict_refuses_a_lost_column_and_other_peoples_files(folder, capsys):
-    main(["run", write_job(folder)])
+    main(["run", quick_job(folder)])
     frame, output = sample_frame(), folder / "p.csv"
 
     def predict(rows, *options):
@@ -131,7 +134,7 @@ def test_users_text_stays_text(folder):
         folder / "train.csv", index=False
     )
     for target, task in (("<b>$\\oops$", "regression"), ("colour", "classification")):
-        assert main(["run", write_job(folder, {"target": target, "id": "@id"}, task=task), "--overwrite"]) == 0
+        assert main(["run", quick_job(folder, {"target": target, "id": "@id"}, task=task), "--overwrite"]) == 0
         report = (folder / "out/report.html").read_text()
         assert "&lt;script&gt;" in report
         assert not any(text in report for text in ("<script", "<b>", "<img src=x", "http://", "https://"))
@@ -232,7 +235,7 @@ def test_any_value_is_accepted_or_refused_clearly(key, value):
 
 
 def test_a_sweep_survives_a_failure_ranks_by_validation_and_skips_what_is_done(folder, capsys):
-    job = write_job(folder, sweep={"stopping": [1, 9], "kernel": ["precomputed", "gaussian"]})
+    job = quick_job(folder, sweep={"stopping": [1, 9], "kernel": ["precomputed", "gaussian"]})
     assert main(["run", job]) == 0
     board = pd.read_csv(folder / "out/leaderboard.csv")
     assert board.status.tolist() == ["finished", "finished", "failed", "failed"]
@@ -253,7 +256,7 @@ def test_a_job_on_parts_notices_a_changed_part_and_another_jobs_checkpoint(folde
     sample_frame().to_parquet(folder / "parts", partition_cols=["colour"])
     (folder / "out/checkpoint-0123456789abcdef").mkdir(parents=True)
     (folder / "out/checkpoint-0123456789abcdef/000000.npz").touch()
-    job = write_job(folder, {"train": "parts"})
+    job = quick_job(folder, {"train": "parts"})
     assert main(["run", job]) == main(["run", job]) == 0
     assert "starts afresh" in metrics(folder)["notes"][0]
     (folder / "parts/colour=red").rename(folder / "parts/colour=rose")
@@ -261,7 +264,7 @@ def test_a_job_on_parts_notices_a_changed_part_and_another_jobs_checkpoint(folde
 
 
 def test_results_are_replaced_only_when_asked(folder, capsys):
-    job = write_job(folder)
+    job = quick_job(folder)
     assert main(["run", job]) == 0
     first = metrics(folder)
     assert main(["run", job]) == 0

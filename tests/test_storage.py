@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import gpucg
 from gpucg import Discrepancy, KernelCGClassifier, KernelCGRegressor
+from gpucg.cli import main
 from gpucg.tables.encoding import Encoded
 from tests.jobs import sample_frame
 from tests.reference import problem
@@ -66,6 +67,13 @@ def test_a_version_1_file_still_opens():
     np.testing.assert_allclose(model.predict_interval(expected)[1], expected.upper, atol=1e-6)
     assert model.model_.function.kernel.geometry.mixing is not None
     assert len(list(model.staged_predict(expected))) == model.n_iter_
+
+
+def test_a_version_1_classifier_predicts_without_probabilities(tmp_path):
+    path = rewritten(tmp_path, {"estimator": "classifier"}, classes=np.array(["a", "b"]), offset=np.zeros(1))
+    assert main(["predict", str(path), str(FIXTURE.with_suffix(".csv")), "-o", str(tmp_path / "p.csv")]) == 0
+    expected = gpucg.load(path).predict(pd.read_csv(FIXTURE.with_suffix(".csv")))
+    assert pd.read_csv(tmp_path / "p.csv").to_dict("list") == {"row": list(range(1, 9)), "prediction": list(expected)}
 
 
 def rewritten(path, header=None, **changes):

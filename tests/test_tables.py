@@ -22,6 +22,8 @@ from tests.jobs import sample_frame
 FRAME = sample_frame()
 CLEAN = FRAME.to_csv(index=False)
 HEADER, *ROWS = CLEAN.splitlines()
+DATE_FORMS = ["%m/%d/%y", "%d-%b-%y", "%d.%m.%Y", "%B %d, %Y", "%A, %B %d, %Y", "%a, %d %b %Y %H:%M:%S GMT"]
+DATE_FORMS += ["%m/%d/%Y %I:%M:%S %p", "%Y/%m/%d 01:00+01:00"]
 
 
 def load(folder, content, name="train.csv", task="regression", **data):
@@ -80,7 +82,7 @@ SAME = {
     "percent": respelled("size", "{}%".format),
     **{
         f"dates as {form}": respelled("day", lambda day, form=form: pd.Timestamp(day).strftime(form))
-        for form in ("%m/%d/%y", "%d-%b-%y", "%d.%m.%Y", "%B %d, %Y", "%m/%d/%Y %I:%M:%S %p", "%Y/%m/%d 01:00+01:00")
+        for form in DATE_FORMS
     },
     "unnamed index": FRAME.to_csv(),
     **{
@@ -105,6 +107,7 @@ def test_formats_equal_the_clean_file(tmp_path):
     )
     assert same(load(tmp_path, None, "train.zip"), clean)
     assert same(load(tmp_path, None, "train.parquet"), clean)
+    assert same(load(tmp_path, (tmp_path / "train.parquet").read_bytes(), "000000_0"), clean)
     with pd.ExcelWriter(tmp_path / "train.xlsx") as book:
         pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="notes")
         FRAME.assign(day=pd.to_datetime(FRAME.day)).to_excel(book, sheet_name="data", index=False, startrow=2)
@@ -119,7 +122,8 @@ def test_parquet_views_equal_the_clean_file(tmp_path):
 
 
 def test_parquet_parts_are_one_table(tmp_path):
-    (tmp_path / "parts").mkdir()
+    tmp_path /= "export [1]"
+    (tmp_path / "parts").mkdir(parents=True)
     (tmp_path / "parts/_SUCCESS").touch()
     for part in range(12):
         FRAME[10 * part : 10 * part + 10].to_parquet(tmp_path / f"parts/part-{part}.parquet")
@@ -133,6 +137,15 @@ def test_parquet_parts_are_one_table(tmp_path):
         load(tmp_path, None, "parts")
     FRAME.to_parquet(tmp_path / "by_colour", partition_cols=["colour"])
     assert load(tmp_path, None, "by_colour").encoding.columns[-1].categories == ["grün", "red", "sky blue"]
+
+
+def test_svmlight_is_known_by_its_rows_and_a_bad_one_by_its_line(tmp_path):
+    rows = "# made by hand\r\n+1 1:0.5 3:2\r\n-1 2:1e-1\r\n"
+    for name, content in (("a9a", rows), ("a.txt", rows.encode("utf-8-sig")), ("a.t.bz2", bz2.compress(rows.encode()))):
+        dataset = load(tmp_path, content, name, target="y", test=None)
+        assert np.c_[dataset.X.toarray(), dataset.y].tolist() == [[0.5, 0, 2, 1], [0, 0.1, 0, -1]]
+    with pytest.raises(DataError, match="a9a, line 4: '1 2:0,5'"):
+        load(tmp_path, rows + "1 2:0,5\n" + rows, "a9a", target="y")
 
 
 def test_an_npz_may_name_its_features(tmp_path, random):

@@ -22,7 +22,7 @@ def broken_promises(
 ) -> list[str]:
     """`coverage` is what `scoring.coverage` gives."""
     found, squares = [], _squared_errors(actual, predicted)
-    if held_out_rmse is not None and squares is not None:
+    if held_out_rmse is not None:
         error, doubt = squares.mean(), STANDARD_ERRORS * squares.std() / np.sqrt(len(squares))
         if error > (WORSE_ERROR * held_out_rmse) ** 2 and error - doubt > held_out_rmse**2:
             measure = "RMSE" if predicted.classes is None else "RMSE of the class scores"
@@ -56,14 +56,12 @@ def likely_cause(dataset: Dataset, time: Any) -> str:
     )
 
 
-def _squared_errors(actual: Array, predicted: Predictions) -> Array | None:
+def _squared_errors(actual: Array, predicted: Predictions) -> Array:
     """Each row's, in the units of held-out error: for classes, of indicators of ±1."""
     if predicted.classes is None:
         errors = actual - predicted.values
-    elif predicted.probabilities is not None:
-        errors = 2 * ((actual[:, None] == predicted.classes) - predicted.probabilities)
     else:
-        return None
+        errors = 2 * ((actual[:, None] == predicted.classes) - predicted.probabilities)
     return (errors.reshape(len(errors), -1) ** 2).mean(axis=1)
 
 

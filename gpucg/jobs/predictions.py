@@ -41,7 +41,7 @@ class Predictions:
 
 def predict(estimator: Any, X: Any, coverage: float | None = None, std: bool = False) -> Predictions:
     if hasattr(estimator, "classes_"):
-        if not hasattr(estimator, "predict_proba"):
+        if hasattr(estimator, "model_") and estimator.model_.labels is None:  # a version 1 file has no probabilities
             return Predictions(estimator.predict(X), classes=estimator.classes_)
         probabilities = estimator.predict_proba(X)
         labels = estimator.classes_[probabilities.argmax(axis=1)]

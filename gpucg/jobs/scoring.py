@@ -70,8 +70,7 @@ def interval_calibration(estimator: Any, X: Array, actual: Array) -> list[dict[s
 
 def probability_calibration(actual: Array, predicted: Predictions) -> list[dict[str, float]]:
     """How often the second of two classes, or else the predicted one, is right, in bins of its probability."""
-    if predicted.probabilities is None or predicted.classes is None:
-        return []
+    assert predicted.probabilities is not None and predicted.classes is not None
     if len(predicted.classes) == 2:
         stated, right = predicted.probabilities[:, 1], actual == predicted.classes[1]
     else:
@@ -118,8 +117,7 @@ def relevance(estimator: Any, dataset: Dataset) -> dict[str, float]:
 
 
 def _probability_scores(actual: Array, predicted: Predictions) -> dict[str, float | None]:
-    if predicted.probabilities is None:
-        return {}
+    assert predicted.probabilities is not None
     is_class = actual[:, None] == predicted.classes
     of_actual = (predicted.probabilities * is_class).sum(axis=1)
     areas = [

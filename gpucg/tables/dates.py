@@ -21,6 +21,7 @@ CLOCK = (
     r"(?P<hour>\d+):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?[\s\x{202f}]?(?P<half>[AaPp]\.?[Mm]\.?)?"
     r"\s?(?:Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
 )
+WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? "
 FORMATS = [
     *(
         separator.join([*day_and_month, year])
@@ -123,7 +124,7 @@ def _moments(written: Any, form: str) -> Array:
     """Microseconds since 1970, with NaN for what does not fit. A time with no offset is in UTC."""
     import pandas as pd
 
-    if any(code in form for code in ("%H", "%I", "%T", "%X", "%c")):
+    if any(code in form for code in ("%H", "%I", "%T", "%X", "%c", "%a", "%A")):
         day, since_midnight = written, 0.0
     else:
         day, since_midnight = _day_and_clock(written)
@@ -136,6 +137,8 @@ def _moments(written: Any, form: str) -> Array:
 
 
 def _day_and_clock(written: Any) -> tuple[Any, Array]:
+    if cells.matches(written.drop_null()[:1], f"^{WEEKDAY}").any():
+        written = pc.replace_substring_regex(written, f"^{WEEKDAY}", "")
     if not pc.any(pc.match_substring(written, ":")).as_py():
         return written, np.zeros(len(written))
     parts = pc.extract_regex(written, rf"^(?P<day>.*?)[T\s,]+{CLOCK}$")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from gpucg.tables.table import DataError, Notation, Table
+from gpucg.tables.table import DataError, Notation, Table, plain
 
 SOURCE = "X"
 
@@ -33,19 +33,17 @@ def is_table(X: Any) -> bool:
     return is_records or is_dict or isinstance(X, Table) or hasattr(X, "columns")
 
 
-def frame_of(X: Any) -> Frame:
-    """X is a table, or a matrix whose columns are then called 0, 1, …"""
-    pandas = sys.modules.get("pandas")
+def frame_of(X: Any, used: Sequence[str] = ()) -> Frame:
+    """X is a table, or a matrix whose columns are then called 0, 1, … The names `used` say how to take a dict."""
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     if pandas and isinstance(X, pandas.DataFrame):
         return _Pandas(X)
+    if polars and isinstance(X, polars.DataFrame):
+        return _Polars(X)
     if hasattr(X, "columns"):
         return _Arrow(X.to_arrow() if hasattr(X, "to_arrow") else pa.table(X))
     if isinstance(X, Mapping):
-        columns = {name: values if _is_column(values) else None for name, values in X.items()}
-        lengths = {len(values) for values in columns.values() if values is not None}
-        if len(lengths) != 1 or any(values is None for values in columns.values()):
-            return _Columns({name: [value] for name, value in X.items()}, 1)
-        return _Columns(columns, lengths.pop())
+        return _of_dict(X, used)
     if is_table(X):
         names = dict.fromkeys(name for record in X for name in record)
         return _Columns({name: [record.get(name) for record in X] for name in names}, len(X))
@@ -60,6 +58,19 @@ def table_of(frame: Frame, positions: Mapping[str, int], notation: Notation) -> 
 
 def is_gap(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType") or (np.isscalar(value) and value != value)
+
+
+def _of_dict(X: Mapping[Any, Any], used: Sequence[str]) -> Frame:
+    """Its values are columns, or else the cells of one record."""
+    names = set(map(plain, used))
+    columns = {name: values for name, values in X.items() if plain(str(name)) in names} or X
+    if not all(map(_is_column, columns.values())):
+        return _Columns({name: [value] for name, value in X.items()}, 1)
+    rows = max(map(len, columns.values()), default=0)
+    for name, values in columns.items():
+        if len(values) < rows:
+            raise DataError(f"{SOURCE}, column {name!r} has {len(values)} values, but another has {rows}")
+    return _Columns(X, rows)
 
 
 def _is_column(values: Any) -> bool:
@@ -97,6 +108,23 @@ class _Pandas:
         # By rows, since converting the frame would convert all the categories of its types.
         rows = [self.frame.iloc[row].tolist() for row in range(len(self))]
         return [[row[position] for row in rows] for position in positions]
+
+
+class _Polars:
+    def __init__(self, frame: Any) -> None:
+        self.frame, self.names = frame, frame.columns
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def cells(self, position: int) -> Any:
+        column = self.frame.to_series(position)
+        if column.dtype.is_object() or str(column.dtype).endswith("Int128"):  # Arrow has neither
+            return _arrow(column.to_list(), column.name)
+        return column.to_arrow()
+
+    def values(self, positions: Sequence[int]) -> list[Sequence[Any]]:
+        return [self.frame.to_series(position).to_list() for position in positions]
 
 
 class _Arrow:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpucg.tables import cells
-from gpucg.tables.dates import CLOCK
+from gpucg.tables.dates import CLOCK, WEEKDAY
 from gpucg.tables.numerals import TRUE_OR_FALSE, WITH_UNIT, plain_numbers, well_formed
 from gpucg.tables.table import Kind, Table
 from gpucg_kernels.arrays import Array
@@ -20,7 +20,7 @@ DATES = (
     r"\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ](\d\d|\d{4})",
     r"[A-Za-z]{3,9}[-/ ]\d\d?(, |[-/ ])\d{4}",
 )
-DATE_LIKE = rf"^({'|'.join(DATES)})([T\s,]|$)"
+DATE_LIKE = rf"^({WEEKDAY})?({'|'.join(DATES)})([T\s,]|$)"
 CODE = r"^([A-Z].*\d|\d+[A-Z]\w*$|\d+[-/]\d+$)"
 """Such as PC 17599, 85123A or 12-345."""
 FEW_VALUES = 20

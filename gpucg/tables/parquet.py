@@ -12,7 +12,17 @@ import pyarrow as pa
 
 from gpucg.tables.table import BATCH_ROWS, DataError, Kind, Table
 
-PARQUET = (".parquet", ".pq")
+PARQUET = (".parquet", ".parq", ".pq")
+FIRST_BYTES = b"PAR1\x15"
+"""The magic number, and the start of the first page's header."""
+
+
+def is_parquet(path: Path) -> bool:
+    """Hive and others give their files no extension."""
+    if path.suffix.lower() in PARQUET or not path.is_file():
+        return True
+    with open(path, "rb") as file:
+        return file.read(len(FIRST_BYTES)) == FIRST_BYTES
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -22,7 +32,8 @@ def parts_of(path: Path) -> list[Path]:
     if path.is_dir():  # Spark leaves _SUCCESS and .crc files beside its parts
         found = [part for part in path.rglob("*") if not re.search(r"(^|/)[._]", part.relative_to(path).as_posix())]
     elif glob.has_magic(str(path)):
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]
+        base = _existing(path)  # whose own name may have brackets
+        found = [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]
     else:
         raise DataError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     parts = [part for part in found if part.is_file() and part.suffix.lower() in (*PARQUET, "")]
@@ -36,7 +47,7 @@ def read_parquet(path: Path) -> Iterator[Table]:
     import pyarrow.dataset
 
     files = [os.path.abspath(part) for part in parts_of(path)]
-    base = os.path.abspath(next(folder for folder in (path, *path.parents) if folder.exists()))
+    base = os.path.abspath(_existing(path))
     # In nanoseconds, which is Arrow's default, the year 9999 overflows.
     form = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit="us")
     partitioning = {} if path.is_file() else {"partitioning": "hive", "partition_base_dir": base}
@@ -52,6 +63,10 @@ def read_parquet(path: Path) -> Iterator[Table]:
             rows = start + np.arange(len(batch))
             yield Table(str(path), pa.Table.from_batches([batch]), rows, kinds=kinds, parts=parts)
             start += len(batch)
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def _common_schema(path: Path, first: Any, fragments: list[Any]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpucg.tables.delimited import read_delimited
-from gpucg.tables.parquet import PARQUET, parts_of, read_parquet
+from gpucg.tables.parquet import is_parquet, parts_of, read_parquet
 from gpucg.tables.sparse import MATRIX_ARRAYS, holds_matrix, is_svmlight, matrix_of, read_svmlight
 from gpucg.tables.table import BATCH_ROWS, DataError, Notation, Note, Table
 from gpucg.tables.workbook import WORKBOOKS, read_workbook
@@ -25,7 +25,7 @@ def read_batches(path: Path, notation: Notation, wanted: Sequence[str], note: No
     """`wanted` names help to find the header of a text file, and the sheet of a workbook."""
     suffix, first = path.suffix.lower(), None
     with reading(path):
-        if suffix in PARQUET or not path.is_file():
+        if is_parquet(path):
             batches = read_parquet(path)
         elif suffix in (".npy", ".npz"):
             batches = _read_numpy(path, wanted, note)
