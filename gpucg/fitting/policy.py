@@ -26,6 +26,8 @@ FULL_CELLS = 1.5
 """Rows that would fill more than this many of the largest cells go to the local solver."""
 DIRECT_ROWS = {False: 4500, True: 30_000}
 """What a second or two factorises on the host, and on a device."""
+CHOSEN_ROWS, LEAST_ITERATED_RIDGE = 4500, 1e-9
+"""Below this ridge, rounding defeats the iterations, so some rows are chosen and factorised."""
 FEWEST_CELL_ROWS = 500
 MOST_BATCHED = 32
 """With this many targets a product is as efficient as it gets, and more would only take memory."""
@@ -119,7 +121,7 @@ class Policy:
         if request.needs_plain or request.fixed_steps:
             return self._plain(f"implied by {request.needs_plain or 'a fixed number of steps'}")
         if request.exact:
-            return self._projected("noise-free targets need a smooth kernel, which few centres explain")
+            return self._for_exact_targets()
         if shape.rows < PLAIN_ROWS and self._fits(plain := self._plain("passes are quick at this size")):
             return plain
         full = self._preconditioned("the full kernel is affordable")
@@ -133,6 +135,14 @@ class Policy:
         if shape.targets > MOST_BATCHED and self._affordable(plan := self._factorised("there are many targets")):
             return plan
         return self._past_the_full_kernel()
+
+    def _for_exact_targets(self) -> Plan:
+        if self.evidence.ridge().value >= LEAST_ITERATED_RIDGE:
+            return self._projected("nearly noise-free targets need a smooth kernel, which few centres explain")
+        rows, reason = min(self.shape.rows, CHOSEN_ROWS), "noise-free targets need only the rows that are hardest"
+        while rows > FEWEST_LANDMARKS and not self._affordable(self._direct(reason, rows)):
+            rows = 3 * rows // 4
+        return self._direct(reason, rows)
 
     def _past_the_full_kernel(self) -> Plan:
         rows = self.shape.rows
@@ -189,8 +199,8 @@ class Policy:
     def _plain(self, reason: str) -> Plan:
         return self._batched(Plan(Plain(), self.request.precision, reason=reason))
 
-    def _direct(self, reason: str) -> Plan:
-        return self._timed(Plan(Direct(), ridge=self.evidence.ridge().value, reason=reason))
+    def _direct(self, reason: str, most_rows: int = 0) -> Plan:
+        return self._timed(Plan(Direct(most_rows), ridge=self.evidence.ridge().value, reason=reason))
 
     def _factorised(self, reason: str) -> Plan:
         classes = self.shape.targets if self.request.classes and self.shape.targets > 1 else 0
