@@ -1,4 +1,4 @@
-# Both targets share the passes, and each has its own stop. Heavier stones count for more.
+# Each target has its own stop, and its own geometry if they are unlike. Heavier stones count for more.
 data:
   train: diamonds.csv.gz
   target: [price, depth]
@@ -7,4 +7,5 @@ data:
   test: 0.8
 model: {lengthscale: per_feature}
 coverage: 0.9  # adds lower and upper bounds to predictions.csv
+std: true  # and standard deviations
 output: runs/several-targets

@@ -69,6 +69,16 @@ def test_a_version_1_file_still_opens():
     assert len(list(model.staged_predict(expected))) == model.n_iter_
 
 
+def test_a_version_2_file_still_opens():
+    path = FIXTURE.with_name("model-v2.npz")
+    model, expected = gpucg.load(path), pd.read_csv(path.with_suffix(".csv"))
+    found = np.c_[*model.predict(expected, return_std=True), *model.predict_interval(expected)]
+    np.testing.assert_allclose(found[:, 0], expected.prediction, atol=1e-6)
+    np.testing.assert_allclose(found[:, 1:], expected[["std", "lower", "upper"]], rtol=0.02)
+    with pytest.raises(ValueError, match="stages=True"):
+        next(model.staged_predict(expected))
+
+
 def test_a_version_1_classifier_predicts_without_probabilities(tmp_path):
     path = rewritten(tmp_path, {"estimator": "classifier"}, classes=np.array(["a", "b"]), offset=np.zeros(1))
     assert main(["predict", str(path), str(FIXTURE.with_suffix(".csv")), "-o", str(tmp_path / "p.csv")]) == 0
