@@ -161,13 +161,15 @@ def test_init_writes_a_job_that_dry_runs_without_writing(folder, capsys):
         ("model: {stopping: {tua: 2}}", "model.stopping.tua: unknown key. Did you mean 'tau'?"),
         ("model: {method: pls, solver: projected}", "needs solver='plain'"),
         ("sweep: {max_iter: [1, x]}", "sweep.max_iter.1: max_iter='x'"),
+        ("model: {class_weight: balanced}", "needs task: classification"),
+        ("model: {kernel: precomputed}\nstd: true", "std needs k(x, x)"),
         ("output: a\noutput: b", "line 3: not valid YAML: found duplicate key"),
         ("model: [", "not valid YAML"),
         ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("model: &a [*a]", "contains itself"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)), "aliases expand"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_job_gets_one_message(folder, capsys, text, message):
     (folder / "job.yaml").write_text("data: {train: train.csv, target: price}\n" + text)

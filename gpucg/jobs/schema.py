@@ -165,6 +165,8 @@ class Job(Section):
             raise ValueError("task: classification takes one target, and no coverage or std")
         if self.task == "regression" and self.model.class_weight is not None:
             raise ValueError("model.class_weight needs task: classification")
+        if self.std and self.model.kernel == "precomputed":
+            raise ValueError("std needs k(x, x) at the test rows, which kernel: precomputed does not give")
         if (members := math.prod(map(len, self.grid.values()))) > MOST_MEMBERS:
             raise ValueError(f"the sweep has {members:,} combinations, but at most {MOST_MEMBERS:,} are allowed")
         if not self.grid:

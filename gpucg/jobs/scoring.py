@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from gpucg.jobs.dataset import Dataset
 from gpucg.jobs.predictions import Predictions, predict
 from gpucg.tables.encoding import Encoded
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, is_sparse
 
 BASELINE_VALUES = 2**22
 RELEVANCE_ROWS = 256
@@ -88,7 +88,10 @@ def baselines(dataset: Dataset, classify: bool) -> dict[str, dict[str, Any]]:
     step = -(-dataset.X.size * len(one_of_each) // BASELINE_VALUES)
     rows = np.union1d(np.arange(0, len(dataset.y), max(1, step)), one_of_each)
     X, y, X_test = dataset.X[rows].astype(float), dataset.y[rows], dataset.X_test[dataset.scored]
-    scaling = StandardScaler() if isinstance(X, np.ndarray) else None
+    scaling = None if is_sparse(X) else StandardScaler()
+    if is_sparse(X) and X.nnz:  # a linear model's cost follows its columns, of which most may be empty
+        used = np.unique(X.indices)
+        X, X_test = X[:, used], X_test[:, used]
     if classify:
         models = {"majority": DummyClassifier(), "linear": make_pipeline(scaling, LogisticRegression())}
     else:
