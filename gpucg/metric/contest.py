@@ -1,11 +1,11 @@
 """Compare kernels that different searches have found, by one exact leave-one-out fit of each."""
 
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import cho_solve, cholesky, lapack
 
-from gpucg.metric.leave_one_out import left_out
 from gpucg.metric.sample import LearningSample
 from gpucg.metric.search import Found
 from gpucg.operators.linalg import add_to_diagonal
@@ -29,14 +29,24 @@ def moved(sample: LearningSample, xp: ModuleType) -> LearningSample:
     return LearningSample(move(sample.x, xp), move(sample.y, xp), move(sample.weight, xp), group, time)
 
 
-def inverse_and_log_determinant(matrix: Array) -> tuple[Array, float]:
-    """Of a positive definite matrix on the host, which is overwritten."""
-    factor, failed = lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
-    if failed:
-        raise np.linalg.LinAlgError("the matrix is not positive definite")
-    log_determinant = 2 * float(np.log(factor.diagonal()).sum())
-    lower = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
-    return add_to_diagonal(lower + lower.T, -lower.diagonal()), log_determinant
+class Inverted(NamedTuple):
+    inverse: Array
+    dual: Array
+    """The inverse times y, by substitution. The product itself would lose every digit at a tiny ridge."""
+    log_determinant: float
+
+    @classmethod
+    def of(cls, matrix: Array, y: Array) -> "Inverted":
+        """Overwrites the matrix, which is on the host. Raises `LinAlgError` unless it is positive definite."""
+        factor = cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+        dual = cho_solve((factor, True), y, check_finite=False)
+        log_determinant = 2 * float(np.log(factor.diagonal()).sum())
+        lower = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
+        return cls(add_to_diagonal(lower + lower.T, -lower.diagonal()), dual, log_determinant)
+
+    def squares(self, weight: Array) -> Array:
+        """Each row's weighted squared residual, were it left out."""
+        return weight * ((self.dual / self.inverse.diagonal()[:, None]) ** 2).mean(axis=1)
 
 
 def left_out_squares(found: Found, sample: LearningSample) -> Array:
@@ -46,11 +56,9 @@ def left_out_squares(found: Found, sample: LearningSample) -> Array:
     gram = kernel.block(points, points)
     ridges = found.ridge * gram.diagonal().mean() / rows.weight
     try:
-        inverse, _ = inverse_and_log_determinant(add_to_diagonal(gram, ridges))
+        return Inverted.of(add_to_diagonal(gram, ridges), rows.y).squares(rows.weight)
     except np.linalg.LinAlgError:
         return np.full(len(rows), np.inf)
-    residuals, _ = left_out(inverse @ rows.y, inverse.diagonal()[:, None], ridges[:, None])
-    return rows.weight * (residuals**2).mean(axis=1)
 
 
 def beats(challenger: Array, holder: Array) -> bool:

@@ -1,0 +1,146 @@
+"""Noise-free, smooth targets, such as a simulator's.
+
+Their best kernel is smooth and long, with a ridge that only float64 can hold. It is found by marginal likelihood on a
+few hundred rows. A probe on fewer still shows whether that is worth trying, so that noisy data lose little time.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from gpucg.data.rows import Sample
+from gpucg.metric.contest import independent, left_out_squares, moved
+from gpucg.metric.likelihood import LOG_SCALES, Likelihood, Process, likelihood, most_likely
+from gpucg.metric.lines import in_patches
+from gpucg.metric.sample import LearningSample
+from gpucg.metric.search import Found
+from gpucg.operators.landmarks import large_block
+from gpucg.operators.linalg import add_to_diagonal
+from gpucg.operators.sums import weighted_sum
+from gpucg_kernels.arrays import Array
+from gpucg_kernels.formulas import Profile, gaussian, matern52
+
+SMOOTH = (gaussian, matern52)
+MOST_FEATURES, FEWEST_ROWS = 32, 16
+PROBE_ROWS, FULL_ROWS, STEPS = 128, 512, 32
+SCANNED_ROWS, HARD_ROWS, HARD_ROUNDS = 16_384, 128, 2
+FIRST_RIDGE = 1e-9
+"""From a larger one, the descent takes a weak feature or a slight curve for noise, and stays there."""
+EXACT_RIDGE = 1e-6
+"""Above this, the usual search and float32 serve as well."""
+PROMISING_ERROR, PROMISING_NOISE, PROMISING_RIDGE, DECISIVE_ERROR = 0.02, 1e-3, 1e-3, 1e-4
+"""The first three make a closer look worth its time. Errors and noise are fractions of the targets' variance."""
+WORTH_FLOAT64 = 0.5
+"""Of the usual search's squared error."""
+ROUGHER_SCALE = 4.0
+"""Matérn 5/2 needs length scales about this many times the Gaussian's."""
+DETAIL = 100
+"""A second part starts at this many times the ridge, which starts as many times smaller."""
+SHORTENED_ROWS, SHORTENINGS, SHORTENING = 2048, 4, 0.7
+LEAST_RIDGE = 1e-12
+"""With a smaller one, a few thousand rows cannot be factorised."""
+WORTH_DETAIL = 0.8
+"""Of the squared error without it."""
+
+
+class Exact(Found):
+    """Its ridge is to be used as it is, in float64."""
+
+    @classmethod
+    def like(cls, process: Process) -> "Exact":
+        return cls(process.parts, process.ridge / process.weights.sum())
+
+
+def learn_if_exact(
+    families: list[Profile], may_sum: bool, sample: LearningSample, effort: float, otherwise: Callable[[], Found]
+) -> Found:
+    """An `Exact` kernel if that suits the standardised sample best. If not, what `otherwise` finds."""
+    smooth, rows = [profile for profile in SMOOTH if profile in families], independent(sample)
+    features, steps = sample.x.shape[1], round(effort * STEPS)
+    if not (smooth and steps and features <= MOST_FEATURES and len(rows) >= FEWEST_ROWS):
+        return otherwise()
+    some, usual = moved(rows[:FULL_ROWS], np), None
+    start = Process.of(smooth[0], np.full(features, 2 * features**0.5), FIRST_RIDGE)
+    probe = most_likely(start, some[:PROBE_ROWS], steps)
+    if probe.error < PROMISING_ERROR and probe.noise < PROMISING_NOISE:
+        start = probe.process
+    else:  # the probe's rows may be too few to resolve the target
+        usual = otherwise()
+        unresolved = len(rows) > PROBE_ROWS and usual.ridge < PROMISING_RIDGE
+        if not (unresolved and left_out_squares(usual, some).mean() < PROMISING_ERROR):
+            return usual
+        start = Process.of(smooth[0], weighted_sum(usual.parts).lengthscale.clip(*np.exp(LOG_SCALES)), FIRST_RIDGE)
+    best = _likeliest_family(smooth, some, start, steps)
+    if best.process.ridge > EXACT_RIDGE or getattr(in_patches(sample), "patched", False):
+        return usual or otherwise()
+    process, error = best.process, best.error
+    many = moved(rows[:SCANNED_ROWS], np)
+    if may_sum and len(rows) >= FULL_ROWS + 2 * HARD_ROWS:
+        process, error = _with_detail(process, many, steps)
+    if len(rows) >= 2 * FULL_ROWS:
+        process, error = _shortened(process, many)
+    # More rows may resolve what looks like noise to these few.
+    if usual is None and error < DECISIVE_ERROR * len(some) / len(rows):
+        return Exact.like(process)
+    usual = usual or otherwise()
+    exact_error, usual_error = (left_out_squares(found, rows).mean() for found in (Exact.like(process), usual))
+    return Exact.like(process) if exact_error < WORTH_FLOAT64 * usual_error else usual
+
+
+def _likeliest_family(smooth: list[Profile], sample: Sample, start: Process, steps: int) -> Likelihood:
+    best = most_likely(start, sample, steps)
+    for profile in smooth[1:]:
+        rougher = Process.of(profile, ROUGHER_SCALE * best.process.lengthscales[0], FIRST_RIDGE)
+        if likelihood(rougher, sample).error < 2 * best.error:
+            best = min(best, most_likely(rougher, sample, steps), key=lambda each: each.loss)
+    return best
+
+
+def _with_detail(process: Process, sample: Sample, steps: int) -> tuple[Process, float]:
+    """With a second, shorter part if that predicts other rows better. And the mean squared error on those.
+
+    What the ridge takes for noise on a few hundred rows is detail that more rows resolve. It lies in a few corners,
+    which a random sample misses, so the rows that are predicted worst are added.
+    """
+    chosen, others = np.split(np.arange(len(sample)), [FULL_ROWS])
+    for _ in range(min(HARD_ROUNDS, len(others) // (2 * HARD_ROWS))):
+        worst_first = others[np.argsort(-_squares(process, sample[chosen], sample[others]), kind="stable")]
+        chosen, others = np.append(chosen, worst_first[:HARD_ROWS]), worst_first[HARD_ROWS:]
+    shorter = np.minimum(process.lengthscales[0] / 4, 2 * sample.x.shape[1] ** 0.5)
+    start = process.plus(matern52, shorter, DETAIL * process.ridge, max(process.ridge / DETAIL, LEAST_RIDGE))
+    detailed = most_likely(start, sample[chosen], steps).process
+    before, after = (float(_squares(each, sample[chosen], sample[others]).mean()) for each in (process, detailed))
+    return (detailed, after) if after < WORTH_DETAIL * before else (process, before)
+
+
+def _shortened(process: Process, sample: Sample) -> tuple[Process, float]:
+    """With the length scales that predict other rows best from many, and the mean squared error of that.
+
+    The longer they are, the less of the kernel's spectrum lies above rounding. More rows need more of it.
+    """
+    count = min(4 * len(sample) // 5, SHORTENED_ROWS)
+    fitted, others = sample[:count], sample[count : 3 * count]
+    process = replace(process, ridge=max(process.ridge, LEAST_RIDGE))
+    error = float(_squares(process, fitted, others).mean())
+    for _ in range(SHORTENINGS):
+        shorter = replace(process, lengthscales=SHORTENING * process.lengthscales)
+        if not (trial := float(_squares(shorter, fitted, others).mean())) < error:
+            break
+        process, error = shorter, trial
+    return process, error
+
+
+def _squares(process: Process, fitted: Sample, sample: Sample) -> Array:
+    """Of the residuals of a fit to other rows."""
+    found = Exact.like(process)
+    kernel = weighted_sum(found.parts)
+    points = kernel.points(fitted.x)
+    try:
+        gram = add_to_diagonal(large_block(kernel, points, points), found.ridge / fitted.weight)
+        dual = cho_solve(cho_factor(gram.T, overwrite_a=True, check_finite=False), fitted.y)
+    except np.linalg.LinAlgError:
+        return np.full(len(sample), np.inf)
+    predictions = large_block(kernel, kernel.points(sample.x), points) @ dual
+    return sample.weight * ((sample.y - predictions) ** 2).mean(axis=1)
