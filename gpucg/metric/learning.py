@@ -11,11 +11,13 @@ from gpucg.data.rows import Data, Sample
 from gpucg.metric.constants import varies
 from gpucg.metric.contest import moved
 from gpucg.metric.descent import Flexibility
+from gpucg.metric.exact import Exact
 from gpucg.metric.request import KernelRequest as KernelRequest
 from gpucg.metric.request import LearnedKernel as LearnedKernel
 from gpucg.metric.sample import LearningSample, learning_sample
-from gpucg.metric.search import Search, learn
+from gpucg.metric.search import Found, Search
 from gpucg.metric.uncentred import learn_uncentred, plain_scaling, sparse_sample
+from gpucg.metric.wide import Task, learn_any
 from gpucg.operators.geometry import UNUSED, Geometry
 from gpucg.operators.inputs import checked_lengthscale
 from gpucg.operators.lazy import USERS_OWN
@@ -39,11 +41,21 @@ class Samples(NamedTuple):
 
 
 def learn_kernel(
-    request: KernelRequest, data: Data, folds: tuple[Fold, ...], seed: int, effort: float | None, runtime: Runtime
+    request: KernelRequest,
+    data: Data,
+    folds: tuple[Fold, ...],
+    seed: int,
+    effort: float | None,
+    runtime: Runtime,
+    known: LearnedKernel | None = None,
 ) -> tuple[LearnedKernel, Sample]:
-    """The kernel, and random rows outside the first fold as it sees them. With no `effort`, the time left sets it."""
+    """The kernel, and random rows outside the first fold as it sees them.
+
+    With no `effort`, the time left sets it. A kernel that is `known` is not learned again.
+    """
     if request.family == "precomputed":
         return LearnedKernel(StoredKernel()), data.sample(np.arange(1), runtime.xp)
+    request = replace(request, may_interpolate=request.may_interpolate and not (data.classes or request.forward))
     search = Search(data.rows, seed, runtime.map)
     plain = plain_scaling(request, data, seed)
     samples = draw_samples(request, data, folds, seed, runtime, plain)
@@ -57,7 +69,7 @@ def learn_kernel(
     def learn_it() -> LearnedKernel:
         return learn_uncentred(request, plain, *samples, search.effort) if plain else _learn(request, samples, search)
 
-    learned = runtime.decide("kernel", LearnedKernel, learn_it, {USERS_OWN: request.family})
+    learned = known or runtime.decide("kernel", LearnedKernel, learn_it, {USERS_OWN: request.family})
     sample = moved(samples.learning, runtime.xp)
     return learned, replace(sample, x=learned.kernel.points(sample.x))
 
@@ -91,14 +103,15 @@ def _learn(request: KernelRequest, samples: Samples, search: Search) -> LearnedK
         return LearnedKernel(weighted_sum([Part(1.0, families[0], nothing)]))
     chosen = namespace(samples.scaling.x).asarray(columns)
     samples = Samples(*(replace(sample, x=sample.x[:, chosen]) for sample in samples))  # type: ignore[arg-type]
-    parts, ridge = _learn_parts(request, families, given, samples, search)
+    parts, found = _learn_parts(request, families, given, samples, search)
     kernel = weighted_sum([part._replace(geometry=part.geometry.among(columns, features)) for part in parts])
-    return LearnedKernel(kernel, ridge, search.effort)
+    return LearnedKernel(kernel, found.ridge if found else None, search.effort, isinstance(found, Exact))
 
 
 def _learn_parts(
     request: KernelRequest, families: list[Profile], given: Array | None, samples: Samples, search: Search
-) -> tuple[list[Part], float | None]:
+) -> tuple[list[Part], Found | None]:
+    """The parts, and the search's result if it learned their length scales."""
     sample, features = samples.learning, samples.learning.x.shape[1]
     centre, spread = centre_and_scale(samples.scaling.x, samples.scaling.weight)
     scale = spread if request.standardize else np.ones(features)
@@ -107,25 +120,19 @@ def _learn_parts(
         geometry = Geometry(centre * request.standardize, scale, typical if given is None else given)
         return [Part(1.0, profile, geometry)], None
     # A radial kernel does not notice the centring, but float32 does.
-    if given is not None and len(families) == 1:
+    if given is not None:
         return [Part(1.0, profile, Geometry(centre, scale, given))], None
 
     xp = namespace(sample.x)
     standard = (xp.clip(sample.x, *fences(sample.x)) - xp.asarray(centre)) / xp.asarray(spread)
-    units, most = _starting_points(request, given, scale, spread)
-    found = learn(families, replace(sample, x=standard), units, most, search)
-    if given is not None:
-        return [Part(1.0, found.parts[0].profile, Geometry(centre, scale, given))], None
+    units, most = _starting_points(request, scale, spread)
+    found = learn_any(Task(families, units, most, request.may_interpolate), replace(sample, x=standard), search)
     parts = [part._replace(geometry=part.geometry.unstandardised(centre, spread, scale)) for part in found.parts]
-    return parts, found.ridge
+    return parts, found
 
 
-def _starting_points(
-    request: KernelRequest, given: Array | None, scale: Array, spread: Array
-) -> tuple[list[Array], Flexibility | None]:
+def _starting_points(request: KernelRequest, scale: Array, spread: Array) -> tuple[list[Array], Flexibility]:
     """Length scales for standardised features that could be shared up to a factor, and how much may be learned."""
-    if given is not None:
-        return [given * scale / spread], None
     if request.lengthscale == "shared":
         return [scale / spread], Flexibility.SHARED
     units = [np.ones(len(spread))]

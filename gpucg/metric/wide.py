@@ -1,0 +1,149 @@
+"""A geometry for any number of features: all of them, a few of them, or a few directions among them.
+
+The last two are proposed from some of the rows, and are taken only if they predict the others better.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpucg.metric.contest import CONTEST_ROWS, beats, independent, left_out_squares, moved
+from gpucg.metric.descent import Flexibility
+from gpucg.metric.directions import Directions, find_directions
+from gpucg.metric.exact import learn_if_exact
+from gpucg.metric.sample import LearningSample
+from gpucg.metric.screening import fast_waves, screen
+from gpucg.metric.search import Found, Search, learn
+from gpucg.operators.geometry import UNUSED, Geometry
+from gpucg.operators.sums import weighted_sum
+from gpucg_kernels.arrays import Array, namespace
+from gpucg_kernels.formulas import Profile
+
+FEWEST_FEATURES, FEW_FEATURES, MANY_FEATURES, FEWEST_ROWS = 10, 30, 100, 40
+AMPLE_ROWS = 20
+"""With so many for each of a few features, the descent itself finds those that do not matter."""
+ROWS_PER_SCALE = 10
+"""Among many features, a descent needs this many rows for each to beat a shared scale."""
+SCREENED_ROWS, WAVE_ROWS, WAVE_VALUES = 8192, 4096, 2**19
+UNSEEN_SHARE = 0.2
+TRIAL_EFFORT = 0.4
+LEAST_EFFORT = 0.1
+"""Below this there is time for one search only."""
+UNRESOLVED = 8
+"""A length scale this many times a wave's length cannot follow it."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """The arguments of `search.learn` that do not depend on the rows."""
+
+    families: list[Profile]
+    units: list[Array]
+    most: Flexibility
+    may_interpolate: bool = False
+
+
+Learner = Callable[[Task, LearningSample, Search], Found]
+
+
+class Proposal(NamedTuple):
+    trial: Learner
+    """It has seen only some of the rows, so that the others can judge it."""
+    final: Callable[[], Learner]
+
+
+def learn_any(task: Task, sample: LearningSample, search: Search) -> Found:
+    """As `search.learn`. Held-out rows choose between all the features, a few of them, and a few directions."""
+    if task.most == Flexibility.SHARED or search.effort < LEAST_EFFORT:
+        return learn(task.families, sample, task.units, task.most, search)
+    rows, features = independent(sample), sample.x.shape[1]
+    ample = features <= FEW_FEATURES and len(rows) >= AMPLE_ROWS * features
+    if ample or features <= FEWEST_FEATURES or len(rows) < FEWEST_ROWS:
+        return _on_all(task, sample, search)
+    rows, held = moved(rows, np), min(int(UNSEEN_SHARE * len(rows)), CONTEST_ROWS // 2)
+    if not (proposals := _proposals(task, rows, held, search)):
+        return _on_all(task, sample, search)
+    seen, quick = moved(rows[held:], namespace(sample.x)), search._replace(effort=TRIAL_EFFORT * search.effort)
+
+    def error(learner: Learner, most: Flexibility) -> float:
+        found = learner(replace(task, most=most, may_interpolate=False), seen, quick)
+        return float(left_out_squares(found, rows)[:held].mean())
+
+    flexible = features <= MANY_FEATURES or len(seen) >= ROWS_PER_SCALE * features
+    errors = [error(proposal.trial, task.most) for proposal in proposals]
+    if min(errors) < error(_on_all, task.most if flexible else Flexibility.SHARED):
+        return proposals[errors.index(min(errors))].final()(task, sample, search)
+    return _on_all(task, sample, search)
+
+
+def _proposals(task: Task, rows: LearningSample, held: int, search: Search) -> list[Proposal]:
+    """The trials do not look at the first `held` rows."""
+    seen, features, proposals = rows[held:], rows.x.shape[1], []
+    if (columns := screen(seen[:SCREENED_ROWS])) is not None:
+        proposals.append(
+            Proposal(partial(_on_columns, columns), lambda: partial(_on_columns, _screened_again(columns, rows)))
+        )
+    learns_mixing = features <= FEW_FEATURES or (features <= MANY_FEATURES and len(rows) >= 2 * features**2)
+    if task.most != Flexibility.FULL or learns_mixing:
+        return proposals
+    if directions := find_directions(seen, rows[:held], search.seed, search.effort):
+        proposals.append(
+            Proposal(partial(_along, directions), lambda: partial(_along, directions.refined(rows, search.effort)))
+        )
+    return proposals
+
+
+def _screened_again(columns: Array, rows: LearningSample) -> Array:
+    """The rows that were held out may show a weak feature too."""
+    again = screen(rows) if len(rows) <= SCREENED_ROWS else None
+    return columns if again is None else np.union1d(columns, again)
+
+
+def _on_all(task: Task, sample: LearningSample, search: Search) -> Found:
+    usual = partial(_with_waves, task, sample, search)
+    if not task.may_interpolate:
+        return usual()
+    may_sum = len(task.families) > 1 and task.most == Flexibility.FULL
+    return learn_if_exact(task.families, may_sum, sample, search.effort, usual)
+
+
+def _with_waves(task: Task, sample: LearningSample, search: Search) -> Found:
+    """A descent that starts smooth takes a fast wave for noise. Where it did, one starts from the wave's length."""
+    found = learn(task.families, sample, task.units, task.most, search)
+    rows, features = independent(sample), sample.x.shape[1]
+    if features == 1 or features * min(len(rows), WAVE_ROWS) > WAVE_VALUES or task.most == Flexibility.SHARED:
+        return found
+    waves, lengthscale = fast_waves(moved(rows[:WAVE_ROWS], np)), weighted_sum(found.parts).lengthscale
+    if not any(lengthscale[wave.feature] > UNRESOLVED * wave.length for wave in waves):
+        return found
+    unit = np.full(features, features**0.5)
+    for wave in waves:
+        unit[wave.feature] = wave.length
+    again = learn(task.families, sample, [unit], task.most, search)
+    return again if beats(left_out_squares(again, rows), left_out_squares(found, rows)) else found
+
+
+def _on_columns(columns: Array, task: Task, sample: LearningSample, search: Search) -> Found:
+    narrow = replace(sample, x=sample.x[:, namespace(sample.x).asarray(columns)])
+    found = _on_all(replace(task, units=[unit[columns] for unit in task.units]), narrow, search)
+    return _mapped(found, lambda geometry: geometry.among(columns, sample.x.shape[1]))
+
+
+def _along(directions: Directions, task: Task, sample: LearningSample, search: Search) -> Found:
+    matrix = directions.matrix
+    narrow = replace(sample, x=sample.x @ namespace(sample.x).asarray(matrix))
+    found = learn(task.families, narrow, [np.ones(matrix.shape[1])], Flexibility.PER_FEATURE, search)
+
+    def unprojected(geometry: Geometry) -> Geometry:
+        mixing = matrix / geometry.feature_lengthscales
+        lengths = np.maximum(np.linalg.norm(mixing, axis=1), 1 / UNUSED)
+        return Geometry(np.zeros_like(lengths), np.ones_like(lengths), 1 / lengths, mixing=mixing / lengths[:, None])
+
+    return _mapped(found, unprojected)
+
+
+def _mapped(found: Found, change: Callable[[Geometry], Geometry]) -> Found:
+    return found._replace(parts=tuple(part._replace(geometry=change(part.geometry)) for part in found.parts))
