@@ -22,7 +22,7 @@ from gpucg.estimators.inputs import as_matrix, as_weights, check_finite, check_g
 from gpucg.estimators.interface import Interface, learn_interface
 from gpucg.estimators.model_file import Fitted, storable_parameters, write
 from gpucg.estimators.parameters import check_parameters, to_bytes, to_settings
-from gpucg.fitting.fit import Planned, fit, plan_fit
+from gpucg.fitting.fit import Fit, Planned, fit, plan_fit
 from gpucg.fitting.report import shortfalls
 from gpucg.fitting.settings import Settings
 from gpucg.model.model import Model
@@ -52,9 +52,12 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
     def save(self, path: str | os.PathLike[str], *, stages: bool = False) -> None:
         """Write the fitted model as one `.npz` file, for `gpucg.load`. `staged_predict` on it needs the `stages`."""
         check_is_fitted(self)
-        fit = self._fitted.fit
+        groups = self._groups
         if not stages:
-            fit = replace(fit, groups=[replace(group, model=group.model.without_stages()) for group in fit.groups])
+            groups = [replace(group, model=group.model.without_stages()) for group in groups]
+        if not self.warm_start:
+            groups = [replace(group, restart=None) for group in groups]
+        fit = replace(self._fitted.fit, groups=groups)
         write(path, replace(self._fitted, fit=fit), storable_parameters(self), self.kernel)
 
     def adopt(self, fitted: Fitted) -> Self:
@@ -76,10 +79,15 @@ class KernelCG(FittedAttributes, BaseEstimator):  # type: ignore[misc]
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> Self:
         """Nothing is assigned until all has gone well, so a failed fit leaves the earlier model whole."""
         with self._posed(X, y, sample_weight, X_unlabeled, groups) as (data, settings, runtime, interface):
-            result = fit(data, settings, runtime)
+            result = fit(data, settings, runtime, self._last_fit(interface))
             for message in shortfalls([group.report for group in result.groups], data) if runtime.comm.leads else ():
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self.adopt(Fitted(result, interface))
+
+    def _last_fit(self, interface: Interface) -> Fit | None:
+        """The one that a warm start may begin from."""
+        warm = self.warm_start and self.__sklearn_is_fitted__()
+        return self._fitted.fit if warm and self._fitted.interface.width == interface.width else None
 
     @contextmanager
     def _posed(self, X: Any, y: Any, sample_weight: Any, X_unlabeled: Any, groups: Any) -> Iterator[Posed]:

@@ -112,6 +112,7 @@ class Parameters:
     coef0: float = _setting("The polynomial kernel's constant", 1.0, ZERO, NUMBER)
     comm: Any = _setting("The ranks that share the fit", None, None, RANKS)
     class_weight: Any = _setting("The classes' weights", None, None, "balanced", _instance("a weight for each", dict))
+    warm_start: bool = _setting("Whether a fit on more rows starts from the last one", False, FLAG)
 
 
 FIELDS = {setting.name: setting for setting in fields(Parameters)}

@@ -167,7 +167,7 @@ def _held(runs: Runs, residuals: Array, most: int) -> Held:
 def _others(function: Function, data: Data, runs: Runs, settings: Settings, most: int) -> tuple[Array, Array]:
     """Rows in no fold, and their weights. Leaving one out must be as hard as a fold is, so it may have no relatives."""
     seen = function.observations if isinstance(function, Expansion) else None
-    if seen is None or seen.points is not None or seen.interpolates or _has_own_folds(settings) or not most:
+    if seen is None or seen.points is not None or seen.interpolates or not settings.draws_folds or not most:
         return np.zeros(0, np.int32), np.zeros(0)
     weights = np.ones(len(data.y)) if runs.weight is None else runs.weight
     eligible = ~seen.excluded.any(axis=0)
@@ -182,7 +182,7 @@ def _others(function: Function, data: Data, runs: Runs, settings: Settings, most
 def _parts(rows: Array, data: Data, settings: Settings) -> Array:
     """A group is in one part. The user's own folds may mean that the rows are in order, so stretches stay together."""
     distinct, units = np.unique(rows if data.groups is None else data.groups[rows], return_inverse=True)
-    if data.groups is not None or not _has_own_folds(settings):
+    if data.groups is not None or settings.draws_folds:
         units = np.random.default_rng(settings.seed).permutation(len(distinct))[units]
     return (units * PARTS // len(distinct)).astype(np.uint8)
 
@@ -204,11 +204,7 @@ def _is_worth_refitting(data: Data, held: Held, settings: Settings) -> bool:
 
 
 def _holds_out_at_random(data: Data, settings: Settings) -> bool:
-    return not _has_own_folds(settings) and data.groups is None
-
-
-def _has_own_folds(settings: Settings) -> bool:
-    return not (settings.cv is None or isinstance(settings.cv, str))
+    return settings.draws_folds and data.groups is None
 
 
 def _class_shares(data: Data, offset: Array, settings: Settings) -> Array:

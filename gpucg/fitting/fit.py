@@ -1,7 +1,7 @@
 """The fit, from top to bottom."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from gpucg.fitting.plan import Plan
 from gpucg.fitting.policy import Policy
 from gpucg.fitting.refinement import Refinement
 from gpucg.fitting.report import Report, make_report
+from gpucg.fitting.restart import Earlier, Restart, Solved, extended_folds, has_grown_from, leave_restart
 from gpucg.fitting.rules import Rules, fill_in_discrepancy
 from gpucg.fitting.settings import Settings
 from gpucg.fitting.splitting import Split, split
+from gpucg.fitting.update import can_update, update
 from gpucg.krylov.discrepancy import Discrepancy
 from gpucg.metric.learning import LearnedKernel, learn_kernel
 from gpucg.model.model import Model
@@ -40,6 +42,7 @@ class TargetGroup:
     targets: list[int]
     model: Model
     report: Report
+    restart: Restart | None = None
 
 
 @dataclass(frozen=True)
@@ -62,50 +65,87 @@ class Planned:
         return self.plan.memory(self.policy.shape).after(self.plan.solver.usual_passes)
 
 
-def fit(data: Data, settings: Settings, runtime: Runtime) -> Fit:
+class Start(NamedTuple):
+    """What is known of a group of targets before its fit."""
+
+    targets: list[int]
+    learned: Learned | None = None
+    earlier: Earlier | None = None
+
+
+def fit(data: Data, settings: Settings, runtime: Runtime, last: Fit | None = None) -> Fit:
+    """It starts from the `last` fit, if `data` have grown from that one's."""
     rows, groups = split(data, settings, runtime), []
-    kernels = _kernels(rows, settings, runtime)
-    for index, (targets, learned) in enumerate(kernels):
-        own_runtime = runtime.within(f"group {index}").hurried(1 / (len(kernels) - index))
-        own_settings = settings.for_group(index)
-        own_data = rows.data.with_targets(targets)
-        learned = learned or _learn(own_data, rows.folds, own_settings, own_runtime)
-        planned = _plan(own_data, rows.folds, learned, own_settings, own_runtime)
-        model, report = _solve(planned, own_settings, own_runtime)
-        if not report.plan.rows:  # copies count, although they were fitted as one
-            report = replace(report, rows=len(data.y))
-        groups.append(TargetGroup(targets, model, report))
+    starts = _warm_starts(last, rows.data, settings, runtime) or _cold_starts(rows, settings, runtime)
+    for index, start in enumerate(starts):
+        own_runtime = runtime.within(f"group {index}").hurried(1 / (len(starts) - index))
+        group = _fit_group(start, rows, settings.for_group(index), own_runtime)
+        if not group.report.plan.rows:  # copies count, although they were fitted as one
+            group = replace(group, report=replace(group.report, rows=len(data.y)))
+        groups.append(group)
     return Fit(groups, rows.places)
 
 
 def plan_fit(data: Data, settings: Settings, runtime: Runtime) -> Planned:
     """Every stage before the first pass over the kernel, for all targets together."""
     rows = split(data, settings, runtime)
-    return _plan(rows.data, rows.folds, _learn(rows.data, rows.folds, settings, runtime), settings, runtime)
+    found = _learn(rows.data, rows.folds, settings, runtime)
+    return _plan(_problem(rows.data, rows.folds, found, settings, runtime), found[0], settings, runtime)
 
 
-def _kernels(rows: Split, settings: Settings, runtime: Runtime) -> list[tuple[list[int], Learned | None]]:
+def _cold_starts(rows: Split, settings: Settings, runtime: Runtime) -> list[Start]:
     """The groups of targets, with their kernel if they all share one."""
     shared = _learn(rows.data, rows.folds, settings, runtime)
     groups = group_targets(shared[0], rows.data, rows.folds, settings, runtime)
-    return [(targets, shared if len(groups) == 1 else None) for targets in groups]
+    return [Start(targets, shared if len(groups) == 1 else None) for targets in groups]
 
 
-def _learn(data: Data, folds: tuple[Fold, ...], settings: Settings, runtime: Runtime) -> Learned:
+def _warm_starts(last: Fit | None, data: Data, settings: Settings, runtime: Runtime) -> list[Start]:
+    if last is None or sum(len(group.targets) for group in last.groups) != data.y.shape[1]:
+        return []
+    starts = []
+    for index, group in enumerate(last.groups):
+        earlier = group.restart and Earlier(group.model, group.report, group.restart)
+        own = data.with_targets(group.targets), settings.for_group(index)
+        if earlier is None or not all(runtime.comm.gather(has_grown_from(earlier, *own, runtime.backend))):
+            return []
+        starts.append(Start(group.targets, earlier=earlier))
+    return starts
+
+
+def _fit_group(start: Start, rows: Split, settings: Settings, runtime: Runtime) -> TargetGroup:
+    data, earlier = rows.data.with_targets(start.targets), start.earlier
+    folds = extended_folds(earlier.restart, data, settings.seed) if earlier and earlier.restart.folds else rows.folds
+    found = start.learned or _learn(data, folds, settings, runtime, earlier and earlier.restart.learned)
+    learned, problem = found[0], _problem(data, folds, found, settings, runtime)
+    if earlier and all(runtime.comm.gather(can_update(earlier, problem, runtime))):
+        updated, rules = update(earlier, problem, runtime), Rules(settings.stopping, [])
+        solved = _finished(updated, problem, earlier.model.offset, rules, settings)
+    else:
+        solved = _solve(_plan(problem, learned, settings, runtime), settings, runtime)
+    restart = leave_restart(problem, learned, solved, settings, earlier)
+    return TargetGroup(start.targets, solved.model, solved.report, restart)
+
+
+def _learn(
+    data: Data, folds: tuple[Fold, ...], settings: Settings, runtime: Runtime, known: LearnedKernel | None = None
+) -> Learned:
     effort = None if settings.plan is None else settings.plan.effort
-    return learn_kernel(settings.kernel, data, folds, settings.seed, effort, runtime)
+    return learn_kernel(settings.kernel, data, folds, settings.seed, effort, runtime, known)
 
 
-def _plan(data: Data, folds: tuple[Fold, ...], found: Learned, settings: Settings, runtime: Runtime) -> Planned:
-    (learned, sample), given = found, settings.plan
-    spectrum = Spectrum(learned.kernel, data, sample, settings.seed)
-    problem = Problem(learned.kernel, data, Runs.of(data, folds, runtime.xp), spectrum)
-    policy = make_policy(problem, settings, learned, runtime)
+def _problem(data: Data, folds: tuple[Fold, ...], found: Learned, settings: Settings, runtime: Runtime) -> Problem:
+    kernel, sample = found[0].kernel, found[1]
+    return Problem(kernel, data, Runs.of(data, folds, runtime.xp), Spectrum(kernel, data, sample, settings.seed))
+
+
+def _plan(problem: Problem, learned: LearnedKernel, settings: Settings, runtime: Runtime) -> Planned:
+    policy, given = make_policy(problem, settings, learned, runtime), settings.plan
     plan = runtime.decide("plan", Plan, lambda: policy.first() if given is None else policy.following(given))
     return Planned(learned, problem, policy, replace(plan, effort=learned.effort))
 
 
-def _solve(planned: Planned, settings: Settings, runtime: Runtime) -> tuple[Model, Report]:
+def _solve(planned: Planned, settings: Settings, runtime: Runtime) -> Solved:
     problem, data = planned.problem, planned.problem.data
     offset = data.mean_target(runtime.comm) if settings.kernel.standardize else np.zeros(data.y.shape[1])
     rules = _rules(settings, problem, offset, runtime)
@@ -113,12 +153,16 @@ def _solve(planned: Planned, settings: Settings, runtime: Runtime) -> tuple[Mode
     if isinstance(planned.plan.solver, Local):
         best = fit_locally(planned.plan, planned.plan.solver, refinement, planned.learned, settings)
         if not isinstance(best, Attempt):
-            return best
+            return Solved(*best)
     else:
         best = refinement.attempt(planned.plan)
         best = refinement.refined(best) if settings.plan is None else best
     best = replace(best, plan=replace(best.plan, effort=planned.plan.effort))
-    return assemble(problem, best, offset, settings), make_report(best, rules, data)
+    return _finished(best, problem, offset, rules, settings)
+
+
+def _finished(best: Attempt, problem: Problem, offset: Array, rules: Rules, settings: Settings) -> Solved:
+    return Solved(assemble(problem, best, offset, settings), make_report(best, rules, problem.data), best.solution)
 
 
 def _rules(settings: Settings, problem: Problem, offset: Array, runtime: Runtime) -> Rules:

@@ -62,6 +62,11 @@ class Settings:
         return replace(self, plan=plans[index if index < len(plans) else 0])
 
     @property
+    def draws_folds(self) -> bool:
+        """Whether `cv` leaves the held-out rows to the fit."""
+        return self.cv is None or isinstance(self.cv, str)
+
+    @property
     def merges_rows(self) -> bool:
         """A theorem's n, and a stored matrix's columns, are those of the rows as they were given."""
         return not isinstance(self.stopping.rule, Discrepancy) and self.kernel.family != "precomputed"
