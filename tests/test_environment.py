@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +17,7 @@ from gpucg import BackendError, BackendWarning, KernelCGRegressor, KernelOperato
 from gpucg.backends import devices
 from gpucg.backends.guard import Product
 from gpucg.cli import main
+from gpucg_kernels import threads
 from gpucg_kernels.formulas import gaussian
 from gpucg_kernels.keops_engine import KeOpsEngine
 from gpucg_kernels.threads import thread_count
@@ -87,8 +90,27 @@ def test_thread_limits_are_heeded_and_blas_is_left_as_found(monkeypatch):
     assert KernelCGRegressor(lengthscale=2, backend="numba").fit(*problem(5000)[:2]).n_iter_
 
 
+def test_nested_parallel_work_holds_on_to_nothing(monkeypatch):
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    arrays, both_busy = [], threading.Barrier(2)
+
+    def outer(_):
+        both_busy.wait(60)
+        array = np.zeros(1)
+        arrays.append(weakref.ref(array))
+        list(threads.in_order(array.__add__, range(5)))
+        del array
+        both_busy.wait(60)
+        kept = [reference() for reference in arrays]
+        both_busy.wait(60)
+        return kept
+
+    assert list(threads.in_order(outer, range(2))) == [[None, None]] * 2
+
+
 def test_ctrl_c_ends_a_product_at_its_next_strip(random):
     product, seen = Product(random.standard_normal((300_000, 2)), None, gaussian, backend="numba"), []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     with pytest.raises(KeyboardInterrupt):
         product(np.ones((1, 300_000)), lambda done: (seen.append(done), signal.raise_signal(signal.SIGINT)))
     assert seen[-1] < 0.01

@@ -23,6 +23,8 @@ _cores = cache(cpu_count)  # heeds CPU affinity and container quotas
 _controller = cache(ThreadpoolController)
 _lock, _limit = threading.Lock(), ExitStack()
 _holders = 0
+_busy: set[int] = set()
+"""The helper threads that are at work."""
 
 
 def thread_count() -> int:
@@ -62,7 +64,8 @@ def threaded_blas() -> Iterator[None]:
 def in_order(function: Callable[[T], U], items: Sequence[T], threaded: bool = True) -> Iterator[U]:
     """`map` on all threads. Results keep their order, so that sums of them do not depend on timing."""
     threads = min(thread_count(), len(items)) if threaded else 1
-    if threads <= 1:
+    # Work that waits behind busy helpers stays in their queue, with its arrays, even once it is cancelled.
+    if threads <= 1 or len(_busy) >= thread_count() - 1:
         yield from map(function, items)
         return
     pool, pending, submitted = _helpers(thread_count() - 1, os.getpid()), deque[Future[U]](), 0
@@ -70,7 +73,7 @@ def in_order(function: Callable[[T], U], items: Sequence[T], threaded: bool = Tr
         try:
             for first in range(len(items)):
                 while submitted < min(len(items), first + 4 * threads):
-                    pending.append(pool.submit(function, items[submitted]))
+                    pending.append(pool.submit(_helping, function, items[submitted]))
                     submitted += 1
                 # This thread takes back work that no helper has begun. Sleeping and waking would cost more.
                 for ahead in range(len(pending)):
@@ -81,6 +84,14 @@ def in_order(function: Callable[[T], U], items: Sequence[T], threaded: bool = Tr
                 yield pending.popleft().result()
         finally:
             wait([future for future in pending if not future.cancel()])
+
+
+def _helping(function: Callable[[T], U], item: T) -> U:
+    _busy.add(threading.get_ident())
+    try:
+        return function(item)
+    finally:
+        _busy.discard(threading.get_ident())
 
 
 def _done(function: Callable[[T], U], item: T) -> Future[U]:
