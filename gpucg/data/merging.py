@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from gpucg.data.copies import Copies
 from gpucg.data.folds import Fold
+from gpucg.data.matching import hashes
 from gpucg.data.rows import Data
 from gpucg_kernels.arrays import Array
 
@@ -34,12 +35,11 @@ def merge_copies(data: Data, copies: Copies | None, keep_rows: bool) -> Merged:
     return Merged(replace(merged, groups=None if alone else merged.groups, unlabelled=data.unlabelled), places)
 
 
-def keep_copies_together(folds: tuple[Fold, ...], copies: Copies, merged: Merged, seed: int) -> tuple[Fold, ...]:
+def keep_copies_together(
+    folds: tuple[Fold, ...], data: Data, copies: Copies, merged: Merged, seed: int
+) -> tuple[Fold, ...]:
     """Folds of the user's rows as folds of the merged ones. In each, copies all go where a random one of them does."""
-    rows = len(copies.group)
-    order, leaders = np.random.default_rng(seed).permutation(rows), np.empty(rows, int)
-    leaders[copies.group[order]] = order
-    leaders = leaders[copies.group]
+    leaders = _leaders(folds, data, copies, seed)
     if merged.places is not None:
         leaders = leaders[np.unique(merged.places, return_index=True)[1]]
 
@@ -48,6 +48,18 @@ def keep_copies_together(folds: tuple[Fold, ...], copies: Copies, merged: Merged
 
     moved = [Fold(followers(fold.held), followers(fold.excluded)) for fold in folds]
     return tuple(fold for fold in moved if len(fold.held) and len(fold.excluded) < len(leaders))
+
+
+def _leaders(folds: tuple[Fold, ...], data: Data, copies: Copies, seed: int) -> Array:
+    """One of each row's copies, drawn by weight. The rows' values seed the draw, so their order does not matter."""
+    rows = np.arange(len(data.y))
+    _, firsts, groups = np.unique(copies.group, return_index=True, return_inverse=True)
+    roles = [np.isin(rows, members) for fold in folds for members in (fold.held, fold.excluded)]
+    order, weight = np.lexsort([*roles, groups]), np.ones(len(rows)) if data.weight is None else data.weight
+    totals, sizes = np.bincount(groups, weight), np.bincount(groups)
+    draws = (hashes([data.X, data.y], firsts, np.random.default_rng(seed)) >> 11) / 2**53
+    places = np.searchsorted(np.cumsum(weight[order]), np.cumsum(totals) - draws * totals)
+    return order[places.clip(np.cumsum(sizes) - sizes, np.cumsum(sizes) - 1)][groups]
 
 
 def _joined(first: Array, second: Array) -> Array:

@@ -30,7 +30,7 @@ def split(data: Data, settings: Settings, runtime: Runtime) -> Split:
         if copies is None or not is_splitter(settings.cv):
             return draw_folds(settings.cv, merged.data, settings.seed)
         as_given = draw_folds(settings.cv, data, settings.seed)
-        return keep_copies_together(as_given, copies, merged, settings.seed)
+        return keep_copies_together(as_given, data, copies, merged, settings.seed)
 
     folds = runtime.decide("folds", tuple[Fold, ...], draw) if validates else ()
     return Split(merged.data, folds, merged.places)
