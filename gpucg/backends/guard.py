@@ -1,6 +1,7 @@
 """A kernel product on the first route that proves accurate on a few rows of this very data."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -69,7 +70,8 @@ class Product:
 
     @cached_property
     def engine(self) -> Engine:
-        return self.route.engine(self._posed(self._problem))
+        with np.errstate(over="ignore"):  # the route has been checked on the farthest rows
+            return self.route.engine(self._posed(self._problem))
 
     def __call__(self, v: Array, progress: Progress | None = None) -> Array:
         xp = namespace(v)
@@ -97,14 +99,18 @@ class Product:
         """Keep to this engine, and let go of the points, of which it has its own copy."""
         if self.engine:
             self._left, self._given = [], False
-            for name in ("_problem", "_reference"):
-                vars(self).pop(name, None)
+            self._forget("_problem", "_reference")
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            with suppress(AttributeError):  # it has not been computed
+                delattr(self, name)
 
     def _posed(self, problem: Problem) -> Problem:
         return replace(problem, dtype=np.dtype(self.route.dtype), form=self.route.form)
 
     def _advance(self) -> None:
-        vars(self).pop("engine", None)
+        self._forget("engine")
         while True:
             self.route: Route = self._left.pop(0)
             if not self._left or (self.route.dtype, self.route.form) == ("float64", "difference"):

@@ -56,7 +56,8 @@ def fit_locally(
     tree = runtime.decide("tree", Tree, lambda: planned.plant(geometry, problem, runtime))
     limits = Limits(runtime.budget, refinement.policy.limits.speed)
     ridge, most_rows = Ridge(plan.ridge, plan.precision == "float64"), planned.cell_rows << planned.halvings
-    fitter = CellFitter(problem, learned, ridge, plan.effort, targets, settings, limits, most_rows)
+    for_cells = replace(settings, solver=replace(settings.solver, precision=refinement.policy.request.precision))
+    fitter = CellFitter(problem, learned, ridge, plan.effort, targets, for_cells, limits, most_rows)
     trials = Trials(planned, tree, geometry, fitter, _held_out(unexplained, projected), runtime)
     wanted = settings.solver.name == "local" or trials.small_cells_gain()
     if not wanted and planned.smooth:

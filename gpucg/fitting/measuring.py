@@ -20,6 +20,8 @@ HOST_SPEED, DEVICE_SPEED = 2.5e11, 2.5e13
 is limited, so that neither the machine nor its load changes the model."""
 FLOAT64_ROWS = 1000
 """Up to here float64 costs nothing."""
+BLOCK_SECONDS, BLOCK_BYTES = 0.04, 2**20
+"""Of the limits, for each block that the ridge is estimated on."""
 
 
 def make_policy(problem: Problem, settings: Settings, learned: LearnedKernel, runtime: Runtime) -> Policy:
@@ -70,7 +72,7 @@ def _ridge(problem: Problem, settings: Settings, learned: LearnedKernel, precisi
     if learned.exact or is_sparse(sample.x):  # blocks of neighbours cannot judge these
         diagonal = float(problem.kernel.diagonal(sample.x).mean())
         return Ridge((learned.ridge or UNLEARNED_RIDGE) * diagonal, learned.exact)
-    blocks = int(np.clip(24 * runtime.seconds_allowed, 6, 64))  # each takes a few milliseconds
+    blocks = int(np.clip(min(runtime.seconds_allowed / BLOCK_SECONDS, runtime.memory_limit / BLOCK_BYTES), 6, 64))
     return estimate_ridge(problem.kernel, sample, rows, precision, settings.seed, learned.ridge, blocks)
 
 

@@ -50,7 +50,7 @@ def shortfalls(reports: list[Report], data: Data) -> list[str]:
     found = [_shortfall(stop, is_ridge=report.alphas is not None) for report in reports for stop in report.stops]
     if left_out := [report for report in reports if report.plan.rows]:
         found.append(
-            f"Only {left_out[0].rows:,} of {len(data.y):,} rows were fitted, because {left_out[0].plan.reason}. "
+            f"Only {left_out[0].rows:,} of {len(data.y):,} rows were fitted: {left_out[0].plan.reason}. "
             "Allow more time or memory to use them all."
         )
     found += [f"Little memory is free, so the plan is not the usual one: {r.plan}" for r in reports if r.plan.cramped]

@@ -23,6 +23,8 @@ from gpucg_kernels.threads import in_order
 
 BLEND = 0.5
 """The part of a cell's margin in which it is used. Beyond that its rows are too one-sided."""
+CORRECTING = 0.5
+"""A cell that leaves less than this share of its prior variance has rows enough to correct the base."""
 QUERIED_VALUES = 2**23
 THREADED_ROWS = 256
 TYPICAL_CELLS = 16
@@ -72,10 +74,19 @@ class Mosaic:
             yield replace(self, cells=cells)(X, backend, comm)
 
     def variance(self, X: Array, backend: str, fold: int | None = None, quick: bool = False) -> Array:
+        """Each cell's own. The base's is added as far as the cell knows too little to correct it."""
+
         def own(leaf: int, x: Array) -> Array:
             cell = self._by_leaf.get(leaf)
             function = cell.function if cell else self._parts[0]
-            return function.variance(x, backend, fold, quick)
+            variance = function.variance(x, backend, fold, quick)
+            if cell is None or self.base is None:
+                return variance
+            unexplained = variance / function.prior_variance(x, backend).clip(np.finfo(float).tiny)
+            share = ((unexplained - CORRECTING) / (1 - CORRECTING)).clip(0, 1)
+            if len(far := namespace(x).flatnonzero(share.any(axis=1))):
+                variance[far] += share[far] * self.base.variance(x[far], backend, quick=True)
+            return variance
 
         return self._blend(X, backend, own)
 

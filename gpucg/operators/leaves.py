@@ -1,10 +1,15 @@
 """Group points into leaves of near neighbours."""
 
-from gpucg_kernels.arrays import Array, namespace
+import numpy as np
+
+from gpucg_kernels.arrays import Array, is_sparse, move, namespace, to_host
+
+SKETCH_COLUMNS = 32
 
 
 def split_into_leaves(x: Array, leaf: int) -> Array:
     """(leaves, at most `leaf`) row numbers, by halving along principal axes. Those past len(x) are fillers."""
+    x = _sketched(x) if is_sparse(x) else x
     xp, levels = namespace(x), max(0, -(-len(x) // leaf) - 1).bit_length()
     order = xp.arange(-(-len(x) >> levels) << levels)[None]
     for _ in range(levels):
@@ -17,3 +22,11 @@ def split_into_leaves(x: Array, leaf: int) -> Array:
         halves = xp.argsort((x[order % len(x)] * axis).sum(axis=2), axis=1)
         order = xp.take_along_axis(order, halves, axis=1).reshape(2 * len(order), -1)
     return order
+
+
+def _sketched(x: Array) -> Array:
+    """Dense points with about the same distances, from only the columns that are used."""
+    host = to_host(x)
+    used = np.unique(host.indices)
+    directions = np.random.default_rng(0).standard_normal((len(used), SKETCH_COLUMNS), np.float32)
+    return move(host[:, used] @ directions, namespace(x))
