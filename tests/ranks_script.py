@@ -22,13 +22,15 @@ if sys.argv[1] == "fail":
 
 for solver in ("plain", "preconditioned", "projected"):
     fixed = KernelCGRegressor(solver=solver, stopping=6, dtype="float64", comm=comm)
-    results[f"fixed {solver}"] = clone(fixed).fit(X, np.c_[y, X[:, 0]], 1 + X[:, 1] ** 2).predict(Xt)
+    results[f"fixed {solver}"] = clone(fixed).fit(X, np.c_[y, y + X[:, 0]], 1 + X[:, 1] ** 2).predict(Xt)
     results[f"fixed {solver} on two rows"] = fixed.fit(X[:2], y[:2]).predict(Xt[:5])
     results[f"default {solver}"] = KernelCGRegressor(solver=solver, max_time=600, comm=comm).fit(X, y).predict(Xt)
 policy.HOST_CELL_ROWS, policy.HALVINGS = 200, (0, 1)
 for solver in ("local", "direct", "factorised"):
     results[f"default {solver}"] = KernelCGRegressor(lengthscale=2, solver=solver, comm=comm).fit(X, y).predict(Xt)
 policy.HOST_CELL_ROWS = 2000
+warm = KernelCGRegressor(lengthscale=2, solver="preconditioned", warm_start=True, comm=comm).fit(X[:1450], y[:1450])
+results["default warm"] = warm.fit(X, y).predict(Xt)
 sampled = replace(KernelCGRegressor(solver="preconditioned", comm=comm).fit(X, y).plan_, rows=900)
 results["default sampled"] = KernelCGRegressor(solver=sampled, comm=comm).fit(X, y).predict(Xt)
 # Ranks measure different speeds, so they come to different plans before they take the leader's.

@@ -29,7 +29,7 @@ def test_the_gpu_benchmark_runs_on_the_stand_ins(tmp_path, stand_in):
     python("-c", ON_STAND_INS, "--toy", "--output", tmp_path)
     results = json.loads((tmp_path / "gpu.json").read_text())
     assert list(results)[:3] == ["engines", "products", "full"]
-    assert len(results) == 12
+    assert len(results) == 13
     assert all(part["rows"] for part in results.values())
 
 
@@ -39,7 +39,16 @@ def test_kernels_compile_for_every_architecture_and_fit_its_shared_memory():
 
 
 @pytest.mark.parametrize(
-    "command", ["products variants overheads", "solvers streaming", "accuracy geometry", "theorems", "corners"]
+    "command",
+    [
+        "products variants overheads",
+        "solvers streaming",
+        "accuracy geometry",
+        "theorems",
+        "corners",
+        "warm",
+        "local smooth rough",
+    ],
 )
 def test_cpu_benchmarks_run(tmp_path, command):
     name, *parts = command.split()

@@ -83,7 +83,7 @@ def test_length_scales_never_see_the_held_out_rows():
 
 def test_without_standardising_the_learned_scales_define_the_model():
     X, y, Xt, _ = problem(500)
-    model = KernelCGRegressor(standardize=False, dtype="float64").fit(X * [1, 50, 0.1], y)
+    model = KernelCGRegressor("matern32", standardize=False, dtype="float64").fit(X * [1, 50, 0.1], y)
     assert (
         relative(model.predict(Xt), gram("matern32", Xt, X * [1, 50, 0.1], model.lengthscale_) @ model.dual_coef_)
         < 1e-9
@@ -93,7 +93,7 @@ def test_without_standardising_the_learned_scales_define_the_model():
 def test_kernel_auto_follows_the_smoothness_of_the_target(random):
     X = np.sort(random.uniform(size=(600, 1)), axis=0)
     rough = np.cumsum(random.standard_normal(600) * np.sqrt(np.diff(X[:, 0], prepend=0)))
-    assert KernelCGRegressor("auto").fit(X, rough).kernel_ == "matern12"
+    assert KernelCGRegressor("auto").fit(X, rough).kernel_.split(" + ")[0] == "matern12"
     assert KernelCGRegressor("auto").fit(*problem(600, noise=0.02)[:2]).kernel_.split(" + ")[0] in (
         "gaussian",
         "cauchy",

@@ -98,7 +98,7 @@ def test_weights_targets_groups_intervals_gradients_and_files(tmp_path, random):
 def test_cells_that_a_split_leaves_empty_are_still_fitted():
     X, y, Xt, truth = ripples(3000)
     order = X[:, 0].argsort()
-    options = {"cv": TimeSeriesSplit(3), "stopping": 15}
+    options = {"cv": list(TimeSeriesSplit(3).split(X)), "stopping": 15}
     cells, full = (local(solver=name, **options).fit(X[order], y[order]) for name in ("local", "preconditioned"))
     assert rmse(cells.predict(Xt), truth) < 1.1 * rmse(full.predict(Xt), truth) < 0.8 * truth.std()
 

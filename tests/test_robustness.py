@@ -10,19 +10,39 @@ import scipy.sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from gpucg import KernelCGRegressor, OutlierWarning
+from gpucg.fitting import measuring, policy
 from tests.reference import gram, problem, relative, rmse, support
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture(
-    params=["plain numba", "plain numpy", "plain cupy", "preconditioned numba", "projected numba", "projected numpy"]
+    params=[
+        "plain numba auto",
+        "plain numpy auto",
+        "plain cupy auto",
+        "preconditioned numba auto",
+        "projected numpy auto",
+        "local numba auto",
+        "plain numba float32",
+        "preconditioned numba float32",
+        "projected numba float32",
+    ]
 )
-def make(request):
-    solver, backend = request.param.split()
+def make(request, monkeypatch):
+    """These data are small, so `auto` means float64 unless it is made to treat them as it does larger ones."""
+    solver, backend, dtype = request.param.split()
+    monkeypatch.setattr(policy, "HOST_CELL_ROWS", 150)
+    if dtype == "float32":
+        monkeypatch.setattr(measuring, "FLOAT64_ROWS", 0)
+        monkeypatch.setattr(policy, "FLOAT64_PROJECTED_ROWS", 0)
     if backend == "cupy":
         request.getfixturevalue("stand_in")
     return lambda **options: KernelCGRegressor(**{"solver": solver, "backend": backend} | options)
+
+
+def test_the_matrix_runs_in_both_precisions(make, request):
+    assert make(lengthscale=2).fit(*problem(300)[:2]).dtype_ == ("float32" if "32" in request.node.name else "float64")
 
 
 @pytest.mark.parametrize(("start", "width", "dtype"), [(500, 1, "f4"), (1.7e9, 3600, "f8"), (1.7e9, 3600, "i8")])
@@ -35,11 +55,13 @@ def test_points_far_from_the_origin(make, random, start, width, dtype, standardi
 
 def test_shifting_and_scaling_change_nothing(make):
     X, y, Xt, _ = problem(250)
-    expected = make().fit(X, y).predict(Xt)
-    assert relative(make().fit(X + 1e4, y).predict(Xt + 1e4), expected) < 1e-3
-    assert relative(make().fit(X, y + 1000).predict(Xt) - 1000, expected) < 1e-3
+    model = make().fit(X, y)
+    # Rounding in float32 can change a pivot, and with it an early iterate.
+    expected, tolerance = model.predict(Xt), 1e-3 if model.dtype_ == "float64" else 1e-2
+    assert relative(make().fit(X + 1e4, y).predict(Xt + 1e4), expected) < tolerance
+    assert relative(make().fit(X, y + 1000).predict(Xt) - 1000, expected) < tolerance
     for scale in (1e-20, 1e20):
-        assert relative(make().fit(X, y * scale).predict(Xt) / scale, expected) < 1e-3
+        assert relative(make().fit(X, y * scale).predict(Xt) / scale, expected) < tolerance
 
 
 @pytest.mark.parametrize("options", [{}, {"standardize": False, "lengthscale": 1.0}])
@@ -128,7 +150,12 @@ def test_layouts_and_types_give_one_model_and_inputs_stay_apart(make, random):
 def test_any_number_of_features(make, random, d):
     X, y = random.standard_normal((130, d)), random.standard_normal(130)
     model = make(lengthscale=d**0.5, stopping=2, standardize=False).fit(X, y)
-    points = support(model, d**0.5)
+    if model.solver_ == "local":  # with one cell, on all the rows
+        mosaic = model.model_.function
+        parts = [*filter(None, [mosaic.base]), *(cell.function for cell in mosaic.cells)]
+        points = np.concatenate([part.points * d**0.5 + part.kernel.geometry.centre for part in parts])
+    else:
+        points = support(model, d**0.5)
     assert relative(model.predict(X), gram("matern32", X, points, d**0.5) @ model.dual_coef_) < 1e-4
 
 
@@ -136,14 +163,14 @@ def test_bad_data_is_refused_by_name():
     X, y, *_ = problem(20)
     model = KernelCGRegressor().fit(X, y)
     for call, message in [
-        (lambda: model.fit(np.where(X[4, 2] == X, np.nan, X), y), "X contains NaN at row 4, column 2"),
+        (lambda: model.fit(np.where(X[4, 2] == X, np.inf, X), y), "infinity at row 4, column 2"),
         (lambda: model.fit(X, np.where(y == y[9], np.inf, y)), "y contains infinity at row 9"),
         (lambda: model.fit(X, y[1:]), "X has 20 rows, but y has 19"),
         (lambda: model.fit(X, y, -np.ones(20)), "negative at row 0"),
-        (lambda: model.fit(scipy.sparse.csr_array(X), y), "[Ss]parse"),
+        (lambda: model.fit(scipy.sparse.csr_array(np.where(X[4, 2] == X, np.nan, X)), y), "sparse.* row 4, column 2"),
         (lambda: model.fit(np.ma.masked_greater(X, 1), y), "masked"),
         (lambda: model.predict(X[:, :2]), "X has 2 features, but KernelCGRegressor is expecting 3"),
-        (lambda: model.predict(X * np.nan), "NaN at row 0"),
+        (lambda: model.predict(X * np.inf), "infinity at row 0"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
