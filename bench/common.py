@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+import scipy.fft
 from sklearn.datasets import make_friedman1
 
 from gpucg_kernels.arrays import Array
@@ -76,6 +77,17 @@ def friedman(rows: int, test_rows: int = 100_000, features: int = 8) -> Split:
         X[part], y[part] = make_friedman1(len(X[part]), features, noise=1.0, random_state=start // 10**6)
 
     list(in_order(draw, range(0, len(X), 10**6)))
+    return Split(X[test_rows:], y[test_rows:], X[:test_rows], y[:test_rows])
+
+
+def terrain(rows: int, test_rows: int = 20_000, side: int = 2048) -> Split:
+    """Heights at random cells of a rough field. A longer `side` gives a like field, on a finer grid."""
+    random, frequency = np.random.default_rng(0), np.fft.fftfreq(side) * side / 2048
+    spectrum = scipy.fft.rfft2(random.standard_normal((side, side)), workers=-1)
+    spectrum /= frequency[:, None] ** 2 + frequency[: side // 2 + 1] ** 2 + 1e-6
+    height = scipy.fft.irfft2(spectrum, workers=-1).ravel()
+    cells = random.choice(side**2, rows + test_rows, replace=False)
+    X, y = np.stack(np.divmod(cells, side), axis=1).astype(np.float32), height[cells] / height.std()
     return Split(X[test_rows:], y[test_rows:], X[:test_rows], y[:test_rows])
 
 

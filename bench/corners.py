@@ -1,19 +1,24 @@
 """Find the slowest corners: cross the settings and interfaces, and rank the cells by time beyond their products."""
 
+import json
 import tempfile
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.datasets import dump_svmlight_file
+from sklearn.preprocessing import normalize
 
 from bench.common import Row, best_time, timed
 from bench.jobs import command, write_job
 from bench.runner import run_parts
-from gpucg import KernelCGRegressor, KernelOperator
+from gpucg import KernelCGClassifier, KernelCGRegressor, KernelOperator
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.formulas import PROFILES
 
@@ -108,7 +113,77 @@ def small(options: Namespace) -> Iterator[Row]:
     )
 
 
-PARTS = {small: 120, ranking: 3600}
+def frame(n: int) -> tuple[Any, Array]:
+    """Numbers with gaps, a few categories, very many, and dates. Its steps call for a sum of kernels."""
+    (X, y), random = data(n, 6, 1), np.random.default_rng(n)
+    shop, kind, day = (random.integers(count, size=n) for count in (n // 20, 5, 1000))
+    table = pd.DataFrame(np.where(random.random(X.shape) < 0.02, np.nan, X)).add_prefix("x")
+    table = table.assign(shop=np.char.add("s", shop.astype(str)), kind=np.array(list("abcde"))[kind])
+    table["day"] = np.datetime64("2020-01-01") + day
+    return table, y[:, 0] + (X[:, 0] > 1) + 0.3 * random.standard_normal(n // 20)[shop] + 0.2 * kind
+
+
+def words(n: int) -> tuple[Any, Array]:
+    """About 30 of 100,000 columns in a row, as unevenly used as words are."""
+    random = np.random.default_rng(n)
+    rows, columns = np.arange(n).repeat(40), (10 ** random.uniform(0, 5, 40 * n)).astype(int)
+    X = normalize(scipy.sparse.csr_array((np.ones(40 * n), (rows, columns)), (n, 100_000)))
+    return X, np.tanh(X @ random.standard_normal(100_000)) + 0.1 * random.standard_normal(n)
+
+
+def ripples(n: int) -> tuple[Any, Array]:
+    """Detail that no few centres hold, so that many rows go to the local solver."""
+    random = np.random.default_rng(n)
+    X = random.uniform(size=(n, 3))
+    return X, np.sin(X @ random.normal(0, 25, (3, 12))).sum(axis=1) + 0.1 * random.standard_normal(n)
+
+
+def answers(X: Any, y: Array) -> Iterator[tuple[str, float]]:
+    """Seconds for a default fit, and for the first call of each answer on up to 10,000 rows."""
+    regressor, classifier, queries = KernelCGRegressor(), KernelCGClassifier(), X[:10_000]
+    calls: dict[str, Callable[[], Any]] = {
+        "fit": partial(regressor.fit, X, y),
+        "predict": partial(regressor.predict, queries),
+        "std": partial(regressor.predict, queries, return_std=True),
+        "interval": partial(regressor.predict_interval, queries),
+        "gradient": partial(regressor.predict_gradient, queries),
+        "fit classes": partial(classifier.fit, X, np.digitize(y, np.quantile(y, [0.3, 0.7]))),
+        "proba": partial(classifier.predict_proba, queries),
+    }
+    for name, call in calls.items():
+        if not (name == "gradient" and scipy.sparse.issparse(X)):
+            yield name, timed(call)[0]
+
+
+def commands(X: Any, y: Array) -> Iterator[tuple[str, float]]:
+    """The same through a job, and `gpucg predict --std` on up to 10,000 rows."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, sparse = Path(name), scipy.sparse.issparse(X)
+        train, queries = (folder / f"{stem}.{'svm' if sparse else 'csv'}" for stem in ("train", "queries"))
+        for path, rows in ((train, len(y)), (queries, 10_000)):
+            if sparse:
+                dump_svmlight_file(X[:rows].astype(float), y[:rows], str(path))
+            else:
+                pd.DataFrame(X).rename(columns=str).assign(y=y)[:rows].to_csv(path, index=False)
+        job = {"data": {"train": train.name} | ({} if sparse else {"target": "y"}), "output": "out"}
+        (folder / "job.yaml").write_text(json.dumps(job))
+        yield "run", timed(partial(command, "run", folder / "job.yaml"))[0]
+        arguments = folder / "out/model.npz", queries, "--std", "-o", folder / "predictions.csv"
+        yield "predict --std", timed(partial(command, "predict", *arguments))[0]
+
+
+def features(options: Namespace) -> Iterator[Row]:
+    """Default fits of frames, sparse rows and rough fields, and all that they answer, in Python and as commands."""
+    warnings.simplefilter("ignore")
+    for make, usual in ((frame, 20_000), (words, 5000), (ripples, 100_000)):
+        for n in (100,) if options.toy else (100, usual, 10 * usual):
+            X, y = make(n)
+            times = dict(answers(X, y)) | ({} if options.toy else dict(commands(X, y)))
+            detail = ", ".join(f"{name} {seconds:.2g}" for name, seconds in times.items() if name != "fit")
+            yield Row(f"{make.__name__}, n = {n:,}: seconds to fit", times["fit"], detail=detail)
+
+
+PARTS = {small: 120, features: 3600, ranking: 3600}
 
 if __name__ == "__main__":
     raise SystemExit(run_parts("corners", __doc__, PARTS))

@@ -19,7 +19,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from bench import gpu_peers
-from bench.common import Row, Split, best_time, friedman, timed
+from bench.common import Row, Split, best_time, friedman, terrain, timed
 from bench.runner import run_parts
 from gpucg import BackendError, KernelCGRegressor, KernelOperator, diagnostics
 from gpucg.backends.devices import CUDA_BACKENDS, array_module, describe
@@ -238,6 +238,15 @@ def huge(options: Namespace) -> Iterator[Row]:
     return _fit(options, 10**8, 120)
 
 
+def rough(options: Namespace) -> Iterator[Row]:
+    """A default fit of a rough field at n = 100,000,000, which needs the local solver."""
+    split = terrain(300, 100, 32) if options.toy else terrain(10**8, 10**6, 2**14)
+    model = KernelCGRegressor(backend="cupy" if options.toy else "auto")
+    model.fit(split.X[:100_000], split.y[:100_000])  # compiles
+    yield Row("gpucg, seconds", timed(partial(model.fit, split.X, split.y))[0], "<= 180", str(model.plan_))
+    yield Row("gpucg, test RMSE", split.rmse(model.predict(split.X_test)))
+
+
 def peers(options: Namespace) -> Iterator[Row]:
     """A default fit of make_friedman1 at n = 200,000, beside KeOps' solver and GPyTorch."""
     yield from _fit(options, 200_000, None)
@@ -255,7 +264,7 @@ def peers(options: Namespace) -> Iterator[Row]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     first = {engines: 60, products: 120, full: 90}
-    targets = {huge: 240, overheads: 60, wide: 30, step: 45}
+    targets = {huge: 240, rough: 420, overheads: 60, wide: 30, step: 45}
     rest = {accuracy: 120, tests: 600, keops: 45, tiles: 150, peers: 90}
     return run_parts("gpu", __doc__, first | targets | rest, arguments)
 

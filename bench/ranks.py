@@ -1,4 +1,4 @@
-"""Two single-threaded MPI ranks against one, on make_friedman1."""
+"""Two single-threaded MPI ranks against one. The data are make_friedman1's, unless a part says otherwise."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.common import Row, friedman, peak_memory, timed
+from bench.common import Row, Split, friedman, peak_memory, terrain, timed
 from bench.runner import run_parts
 from gpucg import KernelCGRegressor
 
@@ -38,9 +38,9 @@ def on_each_rank(folder: str, settings: str) -> None:
         print(json.dumps({"seconds": seconds, "memory": memory, "passes": model.n_passes_, "sent": Counting.sent}))
 
 
-def compare(rows: int, **settings: Any) -> list[dict[str, float]]:
+def compare(split: Split, **settings: Any) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, array in zip("Xy", friedman(rows, 1), strict=False):
+        for name, array in zip("Xy", split, strict=False):
             np.save(f"{folder}/{name}.npy", array)
         script = [
             sys.executable,
@@ -64,19 +64,27 @@ def speed(options: Namespace) -> Iterator[Row]:
         "20 plain steps": {"stopping": 20, "lengthscale": 4},
     }
     for name, settings in list(cases.items())[options.toy :]:
-        one, two = compare(3000 if options.toy else 100_000, **settings)
+        one, two = compare(friedman(3000 if options.toy else 100_000, 1), **settings)
         detail = f"{one['seconds']:.1f} s and {two['seconds']:.1f} s; {traffic(two)}"
         yield Row(f"{name}: speed-up", one["seconds"] / two["seconds"], ">= 1.8", detail)
 
 
+def cells(options: Namespace) -> Iterator[Row]:
+    """The local solver on a rough field of 1,000,000 rows."""
+    one, two = compare(terrain(5000 if options.toy else 10**6), solver="local")
+    yield Row(
+        "speed-up", one["seconds"] / two["seconds"], ">= 1.9", f"{one['seconds']:.1f} s and {two['seconds']:.1f} s"
+    )
+
+
 def memory(options: Namespace) -> Iterator[Row]:
     """The projected solver at n = 10,000,000 with 500 centres."""
-    one, two = compare(10**7, n_centers=500)
+    one, two = compare(friedman(10**7, 1), n_centers=500)
     detail = f"{one['memory']:.0f} MB and {two['memory']:.0f} MB; {traffic(two)}"
     yield Row("memory per rank, two against one", two["memory"] / one["memory"], "<= 0.6", detail)
 
 
-PARTS = {speed: 600, memory: 600}
+PARTS = {speed: 600, cells: 600, memory: 600}
 
 if __name__ == "__main__":
     raise SystemExit(run_parts("ranks", __doc__, PARTS))

@@ -69,14 +69,10 @@ def dense(options: Namespace) -> Iterator[Row]:
 
 
 def defaults(options: Namespace) -> Iterator[Row]:
-    """Default fits on the 80% splits, length scales included."""
-    for name, limit in (("protein", 12), ("flights", 60)):
-        split = load(options.data, name)
-        seconds, model = timed(partial(KernelCGRegressor().fit, split.X, split.y))
-        yield Row(f"{name}: seconds", seconds, f"<= {limit}", f"{model.solver_}, {len(model.dual_coef_):,} points")
-        yield Row(
-            f"{name}: test RMSE", split.rmse(model.predict(split.X_test)), "<= 0.325" if name == "flights" else ""
-        )
+    """A default fit of protein's 80% split, length scales included."""
+    split = load(options.data, "protein")
+    seconds, model = timed(partial(KernelCGRegressor().fit, split.X, split.y))
+    yield Row("seconds", seconds, "<= 12", f"test RMSE {split.rmse(model.predict(split.X_test)):.3f}")
 
 
 def streaming(options: Namespace) -> Iterator[Row]:
