@@ -1,6 +1,7 @@
 """Ordinary data on which default settings could go wrong with no sign of it."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_a_slow_clock_changes_nothing(monkeypatch):
     X, y, *_ = problem(5500, noise=0.5)
     quick = KernelCGRegressor(lengthscale=2).fit(X, y)
     for name in ("monotonic", "perf_counter"):
-        monkeypatch.setattr(time, name, lambda clock=getattr(time, name): 1e4 * clock())
+        monkeypatch.setattr(time, name, partial(lambda clock: 1e4 * clock(), getattr(time, name)))
     slow = KernelCGRegressor(lengthscale=2).fit(X, y)
     assert slow.plan_ == quick.plan_
     assert np.array_equal(slow.dual_coef_, quick.dual_coef_)

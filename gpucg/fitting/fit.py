@@ -105,9 +105,11 @@ def _warm_starts(last: Fit | None, data: Data, settings: Settings, runtime: Runt
         return []
     starts = []
     for index, group in enumerate(last.groups):
-        earlier = group.restart and Earlier(group.model, group.report, group.restart)
-        own = data.with_targets(group.targets), settings.for_group(index)
-        if earlier is None or not all(runtime.comm.gather(has_grown_from(earlier, *own, runtime.backend))):
+        if group.restart is None:
+            return []
+        earlier, own_data = Earlier(group.model, group.report, group.restart), data.with_targets(group.targets)
+        grown = has_grown_from(earlier, own_data, settings.for_group(index), runtime.backend)
+        if not all(runtime.comm.gather(grown)):
             return []
         starts.append(Start(group.targets, earlier=earlier))
     return starts

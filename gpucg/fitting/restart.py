@@ -74,7 +74,7 @@ def _fingerprint(data: Data, rows: int, settings: Settings) -> int:
     some, checksum = slice(0, rows, -(-rows // FINGERPRINTED_ROWS)), zlib.crc32(repr(asked).encode())
     scales = [] if settings.kernel.learns_scales else [settings.kernel.lengthscale]
     for values in (data.y[some], *scales):
-        checksum = zlib.crc32(np.ascontiguousarray(to_host(values)), checksum)
+        checksum = zlib.crc32(to_host(values).tobytes(), checksum)
     return checksum
 
 
