@@ -5,7 +5,7 @@ The last two are proposed from some of the rows, and are taken only if they pred
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -64,19 +64,26 @@ def learn_any(task: Task, sample: LearningSample, search: Search) -> Found:
     if ample or features <= FEWEST_FEATURES or len(rows) < FEWEST_ROWS:
         return _on_all(task, sample, search)
     rows, held = moved(rows, np), min(int(UNSEEN_SHARE * len(rows)), CONTEST_ROWS // 2)
-    if not (proposals := _proposals(task, rows, held, search)):
+    proposals = _proposals(task, rows, held, search)
+    may_share = features > MANY_FEATURES and task.most == Flexibility.FULL
+    if not (proposals or may_share):
         return _on_all(task, sample, search)
     seen, quick = moved(rows[held:], namespace(sample.x)), search._replace(effort=TRIAL_EFFORT * search.effort)
 
-    def error(learner: Learner, most: Flexibility) -> float:
-        found = learner(replace(task, most=most, may_interpolate=False), seen, quick)
-        return float(left_out_squares(found, rows)[:held].mean())
+    @cache
+    def squares(learner: Learner) -> Array:
+        return left_out_squares(learner(replace(task, may_interpolate=False), seen, quick), rows)[:held]
 
-    flexible = features <= MANY_FEATURES or len(seen) >= ROWS_PER_SCALE * features
-    errors = [error(proposal.trial, task.most) for proposal in proposals]
-    if min(errors) < error(_on_all, task.most if flexible else Flexibility.SHARED):
-        return proposals[errors.index(min(errors))].final()(task, sample, search)
-    return _on_all(task, sample, search)
+    def usual() -> Learner:
+        shares = may_share and not beats(squares(_on_all), squares(_shared))
+        return _shared if shares else _on_all
+
+    if proposals:
+        best = min(proposals, key=lambda proposal: squares(proposal.trial).mean())
+        scarce = features > MANY_FEATURES and len(seen) < ROWS_PER_SCALE * features
+        if squares(best.trial).mean() < squares(_shared if scarce else usual()).mean():
+            return best.final()(task, sample, search)
+    return usual()(task, sample, search)
 
 
 def _proposals(task: Task, rows: LearningSample, held: int, search: Search) -> list[Proposal]:
@@ -110,11 +117,15 @@ def _on_all(task: Task, sample: LearningSample, search: Search) -> Found:
     return learn_if_exact(task.families, may_sum, sample, search.effort, usual)
 
 
+def _shared(task: Task, sample: LearningSample, search: Search) -> Found:
+    return learn(task.families, sample, task.units, Flexibility.SHARED, search)
+
+
 def _with_waves(task: Task, sample: LearningSample, search: Search) -> Found:
     """A descent that starts smooth takes a fast wave for noise. Where it did, one starts from the wave's length."""
     found = learn(task.families, sample, task.units, task.most, search)
     rows, features = independent(sample), sample.x.shape[1]
-    if features == 1 or features * min(len(rows), WAVE_ROWS) > WAVE_VALUES or task.most == Flexibility.SHARED:
+    if features == 1 or features * min(len(rows), WAVE_ROWS) > WAVE_VALUES:
         return found
     waves, lengthscale = fast_waves(moved(rows[:WAVE_ROWS], np)), weighted_sum(found.parts).lengthscale
     if not any(lengthscale[wave.feature] > UNRESOLVED * wave.length for wave in waves):
