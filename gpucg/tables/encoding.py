@@ -85,7 +85,7 @@ class Encoding(BaseModel):
                 return self._transform_numbers(X)
             if on_device(X):
                 raise DataError(f"{SOURCE} is on a device, but the model has columns of text or dates. Pass a table.")
-        frame = frame_of(X)
+        frame = frame_of(X, [column.name for column in self.columns] if self.named else ())
         readings = self._read_frame(frame, by_name=self.named and is_table(X))
         return self._checked_features(readings)
 
