@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
+from sklearn.metrics import log_loss
 
 from gpucg import KernelCGRegressor
+from gpucg.metric.classes import Classes
 from gpucg.metric.constants import varies
 from gpucg.metric.hyperparameters import Hyperparameters
 from gpucg.metric.leave_one_out import RIDGES, BlockFit, ridge_curve
@@ -32,7 +35,7 @@ def test_leave_one_out_is_refitting_without_each_row(blocks):
         rest, K = np.arange(25) != row, grams[b]
         dual = np.linalg.solve(K[rest][:, rest] + np.diag(ridge / blocks.weight[b, rest]), blocks.y[b, rest])
         expected[b, row] = blocks.weight[b, row] * ((blocks.y[b, row] - K[row, rest] @ dual) ** 2).sum()
-    np.testing.assert_allclose(BlockFit(grams.copy(), blocks, ridge).squares, expected / 2, rtol=1e-8)
+    np.testing.assert_allclose(BlockFit(grams.copy(), blocks, ridge).losses, expected / 2, rtol=1e-8)
     assert ridge_curve(grams, blocks).error[12] == pytest.approx(expected.mean() / 2)
 
 
@@ -46,10 +49,39 @@ def test_held_rows_are_predicted_from_the_others_alone(blocks):
     assert BlockFit(grams, replace(blocks, held=7), ridge).error == pytest.approx(np.mean(expected))
 
 
-@pytest.mark.parametrize(("held", "likelihood"), [(0, 0.0), (0, 0.6), (7, 0.0)])
+def with_classes(blocks, count):
+    """The same rows, with indicators in a unit of their own for targets."""
+    members = np.eye(count)[np.arange(50) % count][:, int(count == 2) :]
+    y = 3 * members - np.arange(members.shape[1]) / 2 - 1
+    return replace(blocks, y=y.reshape(2, 25, -1), classes=Classes.of(y))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_classes_are_judged_by_the_log_loss_of_their_left_out_scores(blocks, count):
+    blocks, labels = with_classes(blocks, count), np.arange(50) % count
+    grams = np.stack([gram("matern32", x) for x in blocks.x])
+    scores = blocks.y - BlockFit(grams.copy(), replace(blocks, classes=None), 0.1).residuals
+    shares = (scores - blocks.y.min(axis=(0, 1))).reshape(50, -1) / 3
+    chances = softmax(0.7 * np.arcsinh(20 * (np.c_[1 - shares, shares] if count == 2 else shares)), axis=1)
+    expected = log_loss(labels, chances, sample_weight=blocks.weight.ravel(), normalize=False) / 50
+    assert BlockFit(grams, blocks, 0.1, 0.7).error == pytest.approx(expected)
+
+
+def test_only_indicators_of_exclusive_classes_are_classes(random):
+    labels = random.integers(3, size=40)
+    assert Classes.of(np.eye(4)[labels])  # one of them has no rows
+    assert not Classes.of(labels[:, None].astype(float))
+    assert not Classes.of(np.c_[labels > 0, labels > 1].astype(float))
+    assert not Classes.of(np.ones((40, 1)))
+
+
+@pytest.mark.parametrize(
+    ("held", "likelihood", "classes"), [(0, 0.0, 0), (0, 0.6, 0), (7, 0.0, 0), (0, 0.6, 2), (0, 0.0, 3), (7, 0.0, 3)]
+)
 @pytest.mark.parametrize("kernel", RADIAL)
-def test_every_gradient_matches_finite_differences(blocks, random, monkeypatch, kernel, held, likelihood):
+def test_every_gradient_matches_finite_differences(blocks, random, monkeypatch, kernel, held, likelihood, classes):
     monkeypatch.setattr("gpucg.metric.hyperparameters.FLOAT32_RIDGE", np.inf)
+    blocks = with_classes(blocks, classes) if classes else blocks
     blocks, quantiles, start = replace(blocks, held=held), Quantiles.of(blocks.x[0]), scaled(np.array([1, 2, 0.7]))
     terms = (
         Term(NAMED[kernel], start).with_gains().with_bends(quantiles).with_mixing(),

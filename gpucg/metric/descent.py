@@ -29,6 +29,7 @@ class Flexibility(IntEnum):
 
 RATES = {
     "ridge": Rate(0.18),
+    "steepness": Rate(0.06),
     "weight": Rate(0.03),  # slow, or the part that is ahead would starve the others before they have learned
     "shared": Rate(0.06),
     "gains": Rate(0.12, pooling=0.1),
@@ -37,13 +38,15 @@ RATES = {
 }
 PRIORS = {"gains": 1.5, "bends": 0.4, "mixing": 0.15}
 """Standard deviations: of the gains about their mean, of each bend, and of the length of each row of the mixing."""
-ROWS_PER_FEATURE = 4
+ROWS_PER_FEATURE = 2
 """With this many, the priors' variances are halved. With fewer, the features can fit the noise between them."""
 LIKELIHOOD_ROWS = 2500
 """With this many rows the likelihood is half of the loss. It overfits less than the leave-one-out error, but it
-trusts a model that suits classes and heavy tails badly, so its share fades as the rows grow."""
-FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 160, 256
-FEWEST_EVALUATIONS, MOST_EVALUATIONS, ROWS_PER_EVALUATION = 60, 800, 12
+trusts a model that suits heavy tails badly, so its share fades as the rows grow. Classes do without it."""
+FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS = 128, 240
+"""Between them a block grows with the fourth root of the rows. Larger ones cost more than they show."""
+EVALUATIONS, MOST_EVALUATIONS = 4.5, 800
+"""Blocks in a search: so many times the root of the rows, which keeps the descent's noise near the sample's own."""
 PAIRED_ROWS = 2048
 """Past this, blocks are large enough to repay a thread, and a step takes two."""
 DEVICE_BLOCKS, DEVICE_STEPS = 16, 0.4
@@ -74,9 +77,9 @@ class Descent:
     @classmethod
     def suited_to(cls, sample: Sample, rows: int, effort: float, seed: int, map: Map) -> "Descent":
         size = len(sample)
-        block_rows = int(np.clip(32 * round(size**0.25), FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS))
+        block_rows = int(np.clip(16 * round(1.5 * size**0.25), FEWEST_BLOCK_ROWS, MOST_BLOCK_ROWS))
         batches, blocks = 2 if size > PAIRED_ROWS else 1, 1
-        steps = effort * min(FEWEST_EVALUATIONS + size / ROWS_PER_EVALUATION, MOST_EVALUATIONS) / batches
+        steps = effort * min(EVALUATIONS * size**0.5, MOST_EVALUATIONS) / batches
         if on_device(sample.x) and size > PAIRED_ROWS:
             steps, batches, blocks = DEVICE_STEPS * steps, 1, DEVICE_BLOCKS
         least = least_spread(sample, block_rows)
@@ -111,7 +114,8 @@ class Descent:
     ) -> Evaluation:
         draw, level = item
         blocks = near.blocks((self.seed, key, draw), self.blocks, self.block_rows, self.spreads[level])
-        return current.evaluate(blocks, usual.get(level), 1 / (1 + (len(near.sample) / LIKELIHOOD_ROWS) ** 3))
+        likelihood = 0.0 if blocks.classes else 1 / (1 + (len(near.sample) / LIKELIHOOD_ROWS) ** 3)
+        return current.evaluate(blocks, usual.get(level), likelihood)
 
 
 def _level(draw: int, shares: tuple[float, ...], random: np.random.Generator) -> int:
@@ -125,13 +129,13 @@ def _shares(usual: dict[int, Usual]) -> tuple[float, ...]:
     return tuple(((np.eye(LEVELS)[0] + merits / merits.sum()) / 2).tolist())
 
 
-def _gradient(values: Values, gradients: list[Values], rows: int, error: float) -> Values:
+def _gradient(values: Values, gradients: list[Values], rows: float, error: float) -> Values:
     """The batches' mean, with a pull towards a simpler geometry that fades as the rows grow."""
     total = {name: sum(each[name] for each in gradients) / len(gradients) for name in values}
     for name in PRIORS.keys() & values.keys():
         deviation = values[name] - values[name].mean() if name == "gains" else values[name]
         variance = PRIORS[name] ** 2 / (len(deviation) if name == "mixing" else 1)
-        variance *= rows / (rows + ROWS_PER_FEATURE * deviation.shape[-1])
+        variance /= 1 + (ROWS_PER_FEATURE * deviation.shape[-1] / rows) ** 2
         if name == "mixing":  # most targets need little of it and a few need much, so its size so far counts too
             variance += np.mean(deviation**2)
         if name == "bends":

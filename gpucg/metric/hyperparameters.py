@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
@@ -46,18 +47,21 @@ class Hyperparameters:
     """As a fraction of k(x, x)."""
     shares: tuple[float, ...] = (1.0, 0.0, 0.0)
     """Of the blocks, at each of the `LEVELS`."""
+    steepness: float = 1.0
+    """Of the curve from scores to the probabilities of classes."""
 
-    @property
+    @cached_property
     def weights(self) -> Array:
         return softmax([term.values["weight"][0] for term in self.terms])
 
     @property
     def values(self) -> list[Values]:
-        return [{"ridge": np.log([self.ridge])}, *(term.values for term in self.terms)]
+        return [{"ridge": np.log([self.ridge]), "steepness": np.log([self.steepness])}, *(t.values for t in self.terms)]
 
     def with_values(self, values: Sequence[Values]) -> "Hyperparameters":
         terms = tuple(term.with_values(**own) for term, own in zip(self.terms, values[1:], strict=True))
-        return replace(self, terms=terms, ridge=float(np.exp(values[0]["ridge"][0])))
+        ridge, steepness = (float(np.exp(values[0][name][0])) for name in ("ridge", "steepness"))
+        return replace(self, terms=terms, ridge=ridge, steepness=steepness)
 
     def with_first(self, term: Term) -> "Hyperparameters":
         return replace(self, terms=(term, *self.terms[1:]))
@@ -102,7 +106,8 @@ class Hyperparameters:
             {name: weight * value for name, value in (gradient(by_entry) | {"weight": own[None]}).items()}
             for weight, gradient, own in zip(self.weights, gradients, by_weight, strict=True)
         ]
-        return Evaluation(usual, [{"ridge": by_ridge[None]}, *by_terms])
+        by_steepness = np.array([(1 if blocks.held else 1 - likelihood) * fit.by_steepness / (2 * usual.error)])
+        return Evaluation(usual, [{"ridge": by_ridge[None], "steepness": by_steepness}, *by_terms])
 
     def _fit(
         self, blocks: Blocks, dtype: str = ""
@@ -113,7 +118,7 @@ class Hyperparameters:
         for weight, gram in zip(self.weights[1:], grams[1:], strict=True):
             total += float(weight) * gram
         try:
-            return BlockFit(total, blocks, self.ridge * self._kappa), grams, gradients
+            return BlockFit(total, blocks, self.ridge * self._kappa, self.steepness), grams, gradients
         except np.linalg.LinAlgError:
             if dtype == "float64":
                 raise

@@ -58,9 +58,12 @@ def ridge_curve(grams: Array, blocks: Sample, held: int = 0) -> RidgeCurve:
 
 
 class BlockFit:
-    """Kernel ridge on blocks at one ridge, in the precision of their kernel matrices, which it overwrites."""
+    """Kernel ridge on blocks at one ridge, in the precision of their kernel matrices, which it overwrites.
 
-    def __init__(self, grams: Array, blocks: Blocks, ridge: float) -> None:
+    Its error is the mean squared residual or, for classes, the log loss at that `steepness`.
+    """
+
+    def __init__(self, grams: Array, blocks: Blocks, ridge: float, steepness: float = 1.0) -> None:
         known, self.held = grams.shape[1] - blocks.held, blocks.held
         y, weight = blocks.y.astype(grams.dtype), blocks.weight.astype(grams.dtype)
         self.ridges = ridge / blocks.weight
@@ -72,12 +75,11 @@ class BlockFit:
         if self.held:
             self.cross, weight = grams[:, known:, :known], weight[:, known:]
             residuals = y[:, known:] - self.cross @ self.dual
-        self.weighted = weight[:, :, None] * residuals
-        self.squares = (self.weighted * residuals).mean(axis=2)
-        means = [self.squares.mean(), (self.dual * y[:, :known]).mean(), freedom.mean()]
-        self.error, self.variance, self.freedom = (
-            to_host(namespace(grams).stack(means)).astype(float).clip(NEGLIGIBLE).tolist()
-        )
+        self.residuals = residuals
+        self.losses, self.slopes, by_steepness = _losses(blocks, residuals, weight, steepness)
+        means = [self.losses.mean(), (self.dual * y[:, :known]).mean(), freedom.mean(), by_steepness.mean()]
+        *positive, self.by_steepness = to_host(namespace(grams).stack(means)).astype(float).tolist()
+        self.error, self.variance, self.freedom = (max(mean, NEGLIGIBLE) for mean in positive)
 
     def gradient(self, error: float, variance: float, likelihood: float) -> Array:
         """By the matrices' entries, of a mix of half the error over a usual `error`, and a negative log likelihood.
@@ -87,16 +89,27 @@ class BlockFit:
         """
         xp, targets = namespace(self.dual), self.dual.shape[2]
         if self.held:
-            pull = xp.concatenate([self.inverse @ (self.cross.swapaxes(1, 2) @ self.weighted), -self.weighted], axis=1)
-            dual = xp.concatenate([self.dual, xp.zeros_like(self.weighted)], axis=1)
-            return _symmetric(pull / (error * targets * self.squares.size), dual)
-        of_error, of_likelihood = (1 - likelihood) / (error * self.squares.size), likelihood / (2 * self.squares.size)
-        pull = of_error * (self.inverse @ (self.weighted / self.precision)) + of_likelihood / variance * self.dual
-        push = self.inverse * xp.sqrt(of_error * self.squares[:, :, None] / self.precision).swapaxes(1, 2)
-        by_entry = push @ push.swapaxes(1, 2)
+            pull = xp.concatenate([self.inverse @ (self.cross.swapaxes(1, 2) @ self.slopes), -self.slopes], axis=1)
+            dual = xp.concatenate([self.dual, xp.zeros_like(self.slopes)], axis=1)
+            return _symmetric(pull / (error * targets * self.losses.size), dual)
+        of_error, of_likelihood = (1 - likelihood) / (error * self.losses.size), likelihood / (2 * self.losses.size)
+        pull = of_error * (self.inverse @ (self.slopes / self.precision)) + of_likelihood / variance * self.dual
+        push = of_error * (self.slopes * self.residuals).mean(axis=2, keepdims=True) / self.precision
+        by_entry = self.inverse @ (push * self.inverse)
         by_entry += of_likelihood * self.inverse
         by_entry -= _symmetric(pull / targets, self.dual)
         return by_entry
+
+
+def _losses(blocks: Blocks, residuals: Array, weight: Array, steepness: float) -> tuple[Array, Array, Array]:
+    """Each row's loss, its slope by each residual times half the number of targets, and its slope by log steepness."""
+    if blocks.classes is None:
+        slopes = weight[:, :, None] * residuals
+        return (slopes * residuals).mean(axis=2), slopes, 0 * weight
+    y = blocks.y[:, -residuals.shape[1] :]
+    loss = blocks.classes.log_loss(y, y - residuals, steepness)
+    slopes = -y.shape[2] / 2 * weight[:, :, None] * loss.by_prediction
+    return weight * loss.value, slopes.astype(residuals.dtype), weight * loss.by_steepness
 
 
 def _inverse_factors(matrices: Array) -> Array:
@@ -104,12 +117,15 @@ def _inverse_factors(matrices: Array) -> Array:
     if on_device(matrices):
         return inverse_cholesky(matrices)
     factorise, invert = get_lapack_funcs(("potrf", "trtri"), (matrices,))
-    factors = np.empty_like(matrices)
-    for index, matrix in enumerate(matrices):
-        upper, failed = factorise(matrix.T)  # the transpose is in Fortran's order
+    factors, half = np.zeros_like(matrices), matrices.shape[-1] // 2
+    for factor, matrix in zip(factors, matrices, strict=True):
+        lower, failed = factorise(matrix.T, lower=True)  # the transpose is in Fortran's order
         if failed:
             raise np.linalg.LinAlgError("A block's kernel matrix is not positive definite")
-        factors[index] = invert(upper, overwrite_c=True)[0].T
+        # By halves, since a product is several times as quick as trtri.
+        for part in filter(lambda part: lower[part, part].size, (slice(half), slice(half, None))):
+            factor[part, part] = invert(lower[part, part].T)[0].T
+        factor[half:, :half] = -factor[half:, half:] @ (lower[half:, :half] @ factor[:half, :half])
     return factors
 
 

@@ -5,10 +5,12 @@ uniform subsample of the same size would not. Its error stands in for the full f
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from gpucg.data.rows import Sample
+from gpucg.metric.classes import Classes
 from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_host
 
 LEAST_FREEDOM = 1 / 16
@@ -30,6 +32,7 @@ RARE, RARE_SHARE = 0.02, 0.125
 class Blocks(Sample):
     held: int = 0
     """So many rows at the end of each are predicted from the rest. With none, each row is left out in turn."""
+    classes: Classes | None = None
 
 
 class Neighbours:
@@ -42,6 +45,7 @@ class Neighbours:
         self.sample, self.xp = sample, namespace(points)
         self.points = (points - points.mean(axis=0)).astype(np.float32)
         self.half_norms = squared_norms(self.points) / 2
+        self.classes = Classes.of(sample.y)
         self.chances = np.cumsum(_chances(sample.y))
         group, time = (getattr(sample, name, None) for name in ("group", "time"))
         self.group = None if group is None else np.unique(to_host(group), return_inverse=True)[1]
@@ -50,10 +54,11 @@ class Neighbours:
         by_group = self.groups > 1 and (self.groups < FEWEST_GROUPS or getattr(sample, "patched", False))
         self.holds_out = by_group or (self.time is not None and len(self.time) > 1)
 
-    @property
-    def independent_rows(self) -> int:
+    @cached_property
+    def independent_rows(self) -> float:
         """How many the sample is worth, as evidence about a geometry."""
-        rows = self.groups or len(self.points)
+        weight = self.sample.weight
+        rows = min(self.groups or np.inf, float(weight.sum() ** 2 / (weight**2).sum()))
         return rows if self.time is None else min(rows, PERIODS)
 
     def blocks(self, seed: tuple[int, ...], count: int, size: int, spread: float = 1.0) -> Blocks:
@@ -101,7 +106,7 @@ class Neighbours:
 
     def _take(self, rows: Array, held: int = 0) -> Blocks:
         rows = self.xp.asarray(rows)
-        return Blocks(self.sample.x[rows], self.sample.y[rows], self.sample.weight[rows], held)
+        return Blocks(self.sample.x[rows], self.sample.y[rows], self.sample.weight[rows], held, self.classes)
 
 
 def least_spread(sample: Sample, size: int) -> float:

@@ -20,6 +20,8 @@ SMALL_RIDGE = 0.01
 """Below this fraction of k(x, x) the curve is flat and the solve long, so more blocks are both needed and cheap."""
 WORTH_FLOAT64 = 1.05
 """The factor by which float32 must raise the squared error."""
+CLEAR_OF_ROUNDING = 3
+"""A learned ridge this many times the least allowed was not held up by it."""
 RIVAL_FACTORS = np.array([1.0, 0.1, 0.3, 3.0, 10.0])
 """Multiples of the ridge that held-out rows may prefer to it."""
 
@@ -64,8 +66,11 @@ def estimate_ridge(
     One that was `learned` with the length scales, as a fraction of k(x, x), has seen far more blocks. It stands unless
     float32 held it up.
     """
-    curve = kernel_curve(kernel, sample, seed, most_blocks, thorough=not learned)
-    fraction, needs_float64 = _fraction(curve, rows, precision, learned)
+    if learned and learned > CLEAR_OF_ROUNDING * least_learned_ridge(rows, 0.0):
+        fraction, needs_float64 = learned, False
+    else:
+        curve = kernel_curve(kernel, sample, seed, most_blocks, thorough=not learned)
+        fraction, needs_float64 = _fraction(curve, rows, precision, learned)
     return Ridge(fraction * (float(kernel.diagonal(sample.x).mean()) or 1.0), needs_float64)
 
 
@@ -92,7 +97,7 @@ def kernel_curve(
 
 def _fraction(curve: RidgeCurve, rows: int, precision: str, learned: float | None) -> tuple[float, bool]:
     freedom = curve.freedom[np.argmax((learned or 0) >= RIDGES)]
-    if learned and learned > 3 * least_learned_ridge(rows, freedom):
+    if learned and learned > CLEAR_OF_ROUNDING * least_learned_ridge(rows, freedom):
         return learned, False
     rounded = curve._replace(error=curve.error * (1 + (rounding_ridge(rows, curve.freedom) / RIDGES) ** 2))
     single, double = rounded.best(rounding_ridge(rows) / 5), curve.best(1e-5 * rounding_ridge(rows))

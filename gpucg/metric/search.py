@@ -9,7 +9,7 @@ import numpy as np
 from gpucg.data.rows import Sample
 from gpucg.metric.comparison import Comparison
 from gpucg.metric.descent import Descent, Flexibility, Map
-from gpucg.metric.hyperparameters import Hyperparameters
+from gpucg.metric.hyperparameters import Hyperparameters, Trial
 from gpucg.metric.lines import in_patches
 from gpucg.metric.neighbours import Blocks
 from gpucg.metric.starts import best_start, linear_terms, rough_term, scaled, typical_term
@@ -17,7 +17,7 @@ from gpucg.metric.terms import Term
 from gpucg.metric.warps import KINK_ERROR, Quantiles
 from gpucg.operators.sums import Part
 from gpucg_kernels.arrays import Array, namespace, to_host
-from gpucg_kernels.formulas import Profile, laplacian, matern32, measure
+from gpucg_kernels.formulas import Profile, cauchy, gaussian, laplacian, matern32, matern52, measure
 
 FEWEST_ROWS = 16
 """Distinct ones. With fewer, nothing is learned."""
@@ -31,8 +31,13 @@ ONE_SCALE = 0.2
 SETTLING_PACE = 0.25
 FAMILY_BLOCKS, PRUNING_BLOCKS = 8, 24
 """Each family is tried at several scales and ridges, and each removal only once."""
-LEAST_GAIN, MOST_GAIN, GAIN_PER_ROW = 0.002, 0.015, 5e-7
-"""The fraction of the squared error that a part, or another family, must remove. It rises as a pass's cost does."""
+COST_PER_ROW, MOST_GAIN = 1e-7, 0.015
+"""A part must remove a fraction of the error that rises with the cost of the solve, up to this."""
+DOUBT = 30
+"""Parts are judged on rows whose noise the first has fitted, so the others are forgiven this fraction / rows."""
+SMOOTHNESS: dict[Profile, int] = {matern52: 1, cauchy: 2, gaussian: 3}
+"""Smoother families take more passes, and blocks flatter them. Each step up must gain the cost of the solve."""
+MOST_PRICE = 0.15
 
 
 class Search(NamedTuple):
@@ -114,22 +119,29 @@ def _best_family(
 ) -> Hyperparameters:
     comparison, first = Comparison(sample, current, descent, FAMILY_BLOCKS), current.terms[0]
     trials = descent.map(comparison.tuned, [current.with_first(replace(first, profile=each)) for each in families])
-    best, usual = min(trials, key=lambda trial: trial.error), trials[families.index(first.profile)]
-    return best.hyperparameters if best.error * (1 + _least_gain(descent.rows)) < usual.error else current
+    price = min(_solving_cost(descent.rows, current), MOST_PRICE)
+
+    def charged(trial: Trial) -> float:
+        return trial.error * (1 + price) ** SMOOTHNESS.get(trial.hyperparameters.terms[0].profile, 0)
+
+    best: Trial = min(trials, key=charged)
+    return best.hyperparameters
 
 
 def _pruned(sample: Sample, whole: Hyperparameters, descent: Descent) -> Hyperparameters:
     """Drop each part in turn, and then the warp, unless it gains enough to keep."""
     unseen = KINK_ERROR if getattr(sample, "patched", False) else 0.0
+    gain = min(_solving_cost(descent.rows, whole), MOST_GAIN) - DOUBT / len(sample)
     comparison = Comparison(sample, whole, descent, PRUNING_BLOCKS)
     best = comparison.trial(whole)
     for term in reversed(whole.terms):
         if fewer := best.hyperparameters.without(term.start):
-            trial = comparison.tuned(fewer) if term.profile == laplacian else comparison.trial(fewer)
-            best = trial if trial.error < best.error * (1 + _least_gain(descent.rows)) + unseen else best
+            trial = comparison.tuned(fewer) if term.profile == laplacian and gain > 0 else comparison.trial(fewer)
+            best = trial if trial.error < best.error * (1 + gain) + unseen else best
     trial = comparison.trial(best.hyperparameters.with_first(best.hyperparameters.terms[0].without_warp()))
     return (trial if trial.error < best.error + unseen else best).hyperparameters
 
 
-def _least_gain(rows: int) -> float:
-    return min(LEAST_GAIN + GAIN_PER_ROW * rows, MOST_GAIN)
+def _solving_cost(rows: int, current: Hyperparameters) -> float:
+    """As a fraction of the error. A row's share of a pass grows with the rows, and a small ridge needs more passes."""
+    return float(COST_PER_ROW * rows / current.ridge**0.5)

@@ -54,9 +54,13 @@ class Quantiles:
         return self._through(ndtri(self._ranks))
 
     def continued(self, warp: Warp) -> Warp:
-        """The same within the rows' range, up to a shift. Outside it, where nothing was learned, no slope is above 1."""
-        knots = np.concatenate([self.knots[:1], self.knots])
-        return Warp(knots, np.concatenate([warp.slopes[:1].clip(max=1), warp.slopes, warp.slopes[-1:].clip(max=1)]))
+        """The same in the rows' range, up to a shift.
+
+        Outside it nothing was learned. There no slope is above 1, and a tail that was levelling off goes on doing so.
+        """
+        last, previous = warp.slopes[[0, -1]], warp.slopes[[1, -2]]
+        below, above = (last * (last / previous).clip(max=1)).clip(max=1)
+        return Warp(np.concatenate([self.knots[:1], self.knots]), np.vstack([below, warp.slopes, above]))
 
     @cached_property
     def bends(self) -> Array:

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 
+from gpucg.metric.classes import SOFTENING
 from gpucg.uncertainty.weighting import effective_count
 from gpucg_kernels.arrays import Array, namespace
 
-SOFTENING = 0.05
-"""Scores are noisy, so a p nearer to 0 than about this tells little more."""
 OFFSETS = np.array([-0.3, -0.1, -0.03, -0.01, 0, 0.003, 0.01, 0.03, 0.07, 0.15, 0.3])
 """Knots, as values of p. They are mirrored about one half."""
 KNOTS = np.concatenate([2 * OFFSETS - 1, [0], 1 - 2 * OFFSETS[::-1]])
