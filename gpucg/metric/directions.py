@@ -29,6 +29,8 @@ LEAST_SLOPE = 0.02
 """Of the mean squared slope. It damps the turning of a direction along which the fit is flat."""
 WORTH_A_STEP = 0.995
 FINE_CENTRES = 512
+OUTLYING = 30
+"""A squared residual this many times the median one has half the weight."""
 
 
 class Fit(NamedTuple):
@@ -51,7 +53,11 @@ class Directions:
         return self.whitening @ self.basis
 
     def refined(self, sample: Sample, effort: float) -> "Directions":
-        return replace(self, basis=_turned(_whitened(sample, self.whitening), self.basis, effort, FINE_CENTRES).basis)
+        """With a finer pilot, and less weight on the rows that it cannot follow, which would only add noise."""
+        sample = _whitened(sample, self.whitening)
+        squares = (Pilot.tuned(_projected(sample, self.basis)).residuals ** 2).mean(axis=1)
+        weight = sample.weight / (1 + (squares / (OUTLYING * np.median(squares) + 1e-300)) ** 2)
+        return replace(self, basis=_turned(replace(sample, weight=weight), self.basis, effort, FINE_CENTRES).basis)
 
 
 def find_directions(seen: Sample, unseen: Sample, seed: int, effort: float) -> Directions | None:

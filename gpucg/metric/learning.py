@@ -12,6 +12,7 @@ from gpucg.metric.constants import varies
 from gpucg.metric.contest import moved
 from gpucg.metric.descent import Flexibility
 from gpucg.metric.exact import Exact
+from gpucg.metric.overlap import Overlap
 from gpucg.metric.request import KernelRequest as KernelRequest
 from gpucg.metric.request import LearnedKernel as LearnedKernel
 from gpucg.metric.sample import LearningSample, learning_sample
@@ -26,7 +27,7 @@ from gpucg.operators.sums import Part, weighted_sum
 from gpucg.operators.uncentred import Scaling, densified
 from gpucg.runtime.runtime import Runtime
 from gpucg_kernels.arrays import Array, namespace
-from gpucg_kernels.formulas import LINEAR, Profile, is_radial
+from gpucg_kernels.formulas import LINEAR, Profile, is_radial, tanimoto
 
 SAMPLE_VALUES, SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 2**23, 2**17, 4096
 TIME_SHARE = 0.25
@@ -126,7 +127,13 @@ def _learn_parts(
     xp = namespace(sample.x)
     standard = (xp.clip(sample.x, *fences(sample.x)) - xp.asarray(centre)) / xp.asarray(spread)
     units, most = _starting_points(request, scale, spread)
-    found = learn_any(Task(families, units, most, request.may_interpolate), replace(sample, x=standard), search)
+    chooses = request.family == "auto" and most == Flexibility.FULL
+    task = Task(
+        families, units, most, request.may_interpolate, Overlap.of(sample.x, centre, spread) if chooses else None
+    )
+    found = learn_any(task, replace(sample, x=standard), search)
+    if found.parts[0].profile is tanimoto:
+        return [Part(1.0, tanimoto, Geometry(np.zeros(features), np.ones(features), np.ones(features)))], found
     parts = [part._replace(geometry=part.geometry.unstandardised(centre, spread, scale)) for part in found.parts]
     return parts, found
 

@@ -14,6 +14,7 @@ from gpucg.metric.contest import CONTEST_ROWS, beats, independent, left_out_squa
 from gpucg.metric.descent import Flexibility
 from gpucg.metric.directions import Directions, find_directions
 from gpucg.metric.exact import learn_if_exact
+from gpucg.metric.overlap import Overlap
 from gpucg.metric.sample import LearningSample
 from gpucg.metric.screening import fast_waves, screen
 from gpucg.metric.search import Found, Search, learn
@@ -44,6 +45,7 @@ class Task:
     units: list[Array]
     most: Flexibility
     may_interpolate: bool = False
+    overlap: Overlap | None = None
 
 
 Learner = Callable[[Task, LearningSample, Search], Found]
@@ -89,6 +91,8 @@ def learn_any(task: Task, sample: LearningSample, search: Search) -> Found:
 def _proposals(task: Task, rows: LearningSample, held: int, search: Search) -> list[Proposal]:
     """The trials do not look at the first `held` rows."""
     seen, features, proposals = rows[held:], rows.x.shape[1], []
+    if overlap := task.overlap:
+        proposals.append(Proposal(partial(_by_overlap, overlap), lambda: partial(_by_overlap, overlap)))
     if (columns := screen(seen[:SCREENED_ROWS])) is not None:
         proposals.append(
             Proposal(partial(_on_columns, columns), lambda: partial(_on_columns, _screened_again(columns, rows)))
@@ -115,6 +119,10 @@ def _on_all(task: Task, sample: LearningSample, search: Search) -> Found:
         return usual()
     may_sum = len(task.families) > 1 and task.most == Flexibility.FULL
     return learn_if_exact(task.families, may_sum, sample, search.effort, usual)
+
+
+def _by_overlap(overlap: Overlap, task: Task, sample: LearningSample, search: Search) -> Found:
+    return overlap.found(independent(sample))
 
 
 def _shared(task: Task, sample: LearningSample, search: Search) -> Found:

@@ -101,13 +101,24 @@ class UncentredKernel(LazyKernel):
     kind: Literal["uncentred"] = "uncentred"  # type: ignore[assignment]
 
     def gradient(self, X: Array, support: Array, coefficients: Array, backend: str, precision: str) -> Array:
-        X = densified(X)
-        points, step = densified(self.points(X)), max(1, DENSE_VALUES // self.geometry.features)
-        by_point: Array = 0.0
+        if is_sparse(points := self.points(X)):
+            by_point = self._sparse_gradient(points, support, coefficients, precision)
+        else:
+            by_point = gradient_product(points, support, self.profile, coefficients, 1.0, backend, precision)
+        return self.geometry.feature_gradient(densified(X), by_point.swapaxes(0, 1))
+
+    def _sparse_gradient(self, points: Array, support: Array, coefficients: Array, precision: str) -> Array:
+        """It is zero in a column where both points are, so some of the support at a time needs few columns."""
+        xp, features = namespace(points), self.geometry.features
+        step = max(DENSE_VALUES // features, int((DENSE_VALUES / self.geometry.width) ** 0.5), 1)
+        by_point = xp.zeros((len(coefficients), *points.shape))
         for start in range(0, support.shape[0], step):
-            own, weights = densified(support[start : start + step]), coefficients[:, start : start + step]
-            by_point += gradient_product(points, own, self.profile, weights, 1.0, backend, precision)
-        return self.geometry.feature_gradient(X, by_point.swapaxes(0, 1))
+            own, weights = support[start : start + step], coefficients[:, start : start + step]
+            if len(used := xp.unique(xp.concatenate([points.indices, own.indices]))):
+                x, z = densified(points[:, used]), densified(own[:, used])
+                # By tiles, since a fused engine would be compiled again for each width.
+                by_point[:, :, used] += gradient_product(x, z, self.profile, weights, 1.0, xp.__name__, precision)
+        return by_point
 
     def entry_work(self, rows: int, columns: int) -> float:
         if self.profile == LINEAR:
