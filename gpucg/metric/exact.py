@@ -41,7 +41,7 @@ DETAIL = 100
 SHORTENED_ROWS, SHORTENINGS, SHORTENING = 2048, 4, 0.7
 LEAST_RIDGE = 1e-12
 """With a smaller one, a few thousand rows cannot be factorised."""
-WORTH_DETAIL = 0.8
+WORTH_DETAIL = 0.95
 """Of the squared error without it."""
 
 

@@ -18,8 +18,9 @@ from gpucg.data.rows import Sample
 from gpucg.metric.columns import Columns
 from gpucg.metric.leave_one_out import RIDGES, ridge_curve
 from gpucg.metric.search import FEWEST_ROWS
+from gpucg.operators.protocols import Kernel
 from gpucg.operators.uncentred import Scaling, UncentredKernel
-from gpucg_kernels.arrays import Array, squared_norms
+from gpucg_kernels.arrays import Array, namespace, squared_norms, to_host
 from gpucg_kernels.dense import block
 from gpucg_kernels.formulas import LINEAR, Profile, is_radial
 
@@ -28,7 +29,7 @@ USUAL_POWER = 0.25
 FACTORS = tuple(2.0 ** np.arange(-5, 3.1, 0.5))
 FEWEST_NONZEROS = 3
 """In a column that gets a weight of its own."""
-BLOCK_ROWS, MOST_BLOCKS = 256, 8
+BLOCK_ROWS, MOST_BLOCKS, RIDGE_ROWS = 256, 8, 2**15
 LEAST_RIDGE, USUAL_RIDGE = 1e-3, 0.1
 WORTH_A_CHANGE = 0.99
 """A smaller fall in the squared error is within the luck of the blocks."""
@@ -88,6 +89,16 @@ def best_family(
     judge, kernels = Judge.of(sample, scaling, effort), [UncentredKernel(profile, scaling) for profile in families]
     scores = [judge([kernel] * len(judge.blocks)) for kernel in kernels]
     return kernels[scores.index(min(scores))], min(scores).ridge
+
+
+def sparse_ridge(kernel: Kernel, sample: Sample) -> float:
+    """The ridge that suits a sample of the kernel's own points, which may be on a device."""
+    assert isinstance(kernel, UncentredKernel)
+    drawn = namespace(sample.y).asarray(np.random.default_rng(0).permutation(len(sample))[:RIDGE_ROWS])
+    rows = Sample(*(to_host(values[drawn]) for values in (sample.x, sample.y, sample.weight)))
+    as_they_are = Scaling(kernel.geometry.features, kernel.geometry.nonzeros)
+    fraction = best_family([kernel.profile], as_they_are, rows, 1.0)[1]
+    return fraction * (float(kernel.diagonal(rows.x).mean()) or 1.0)
 
 
 def learn_sparse(
