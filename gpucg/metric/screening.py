@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import log_ndtr, ndtri, ndtri_exp
 
 from gpucg.data.rows import Sample
 from gpucg.metric.pilot import Pilot, leading_signals
@@ -14,8 +14,8 @@ BINS = np.array([6, 12, 24, 48, 96, 192, 384, 768])
 """Each holds equally many rows."""
 COARSE_BINS, ROWS_PER_BIN = 12, 4
 SIGNALS = 3
-FIRST_ALARMS, LATER_ALARMS = 0.05, 1.0
-"""Tests in a round that pass by chance, at most. Once some features matter, a spare one costs little."""
+ALARMS = 1.0
+"""Tests in a round that pass by chance, on average. A spare feature costs little, and held-out rows have a veto."""
 TAKEN_AT_ONCE, MOST_TAKEN, MOST_SHARE = 8, 48, 1 / 3
 SURE = 5.0
 """Standard deviations."""
@@ -62,8 +62,7 @@ def screen(sample: Sample) -> Array | None:
         scores = _scores(x, bins, leading_signals(residuals, sample.weight, SIGNALS), taken)
         best = scores.max(axis=0, initial=0)
         best[taken] = 0
-        alarms = LATER_ALARMS if len(taken) else FIRST_ALARMS
-        found = np.count_nonzero(best > -ndtri(alarms / (scores.size + 2)))
+        found = np.count_nonzero(best > -ndtri(ALARMS / (scores.size + 2)))
         if not found:
             return np.sort(taken) if len(taken) else None
         if len(taken) > TAKEN_AT_ONCE and found > 2 * most:
@@ -81,7 +80,7 @@ def _scores(x: Array, bins: Bins, signals: Array, taken: Array) -> Array:
         size = abs(signal) - abs(signal).mean()
         lines = np.column_stack([signal, signal[:, None] * x[:, taken]]).astype(np.float32)
         squares = (lines.T @ x) ** 2 / np.maximum((lines**2).sum(axis=0)[:, None], (lines**2).T @ x**2).clip(1e-30)
-        scores.append(_deviations(squares, 1))
+        scores.append(-ndtri_exp(np.log(2) + log_ndtr(-np.sqrt(squares.clip(1e-6)))))  # either sign counts
         scores.append(_deviations(bins.explained(signal), bins.counts[:, None] - 1))
         scores.append(_deviations(bins.explained(size / (size.std() or 1.0))[:1], bins.counts[0] - 1))
     return np.concatenate(scores)
