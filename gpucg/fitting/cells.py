@@ -28,7 +28,7 @@ from gpucg.solvers.preconditioned import Preconditioned
 from gpucg.solvers.problem import Problem
 from gpucg.solvers.solution import Stop
 from gpucg.solvers.spectrum import Spectrum
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.formulas import LINEAR
 
 TRAINED, EXCLUDED, HELD = range(3)
@@ -119,7 +119,10 @@ class CellFitter:
 
     def _fit(self, leaf: int, members: Members, X: Array, refines: bool, runtime: Runtime) -> CellFit:
         seed, rows = self.settings.seed, members.rows
-        data, folds = self._data(rows, X)
+        whole, folds = self._data(rows, X)
+        fitted, offset = self._fitted_targets(rows), whole.mean_target(runtime.comm)
+        offset[fitted] *= self.settings.kernel.standardize
+        data = whole.with_targets(fitted)
         if refines:
             learned, sample = refine_kernel(
                 self.learned, data, folds, seed + leaf, self.effort, runtime, self.settings.kernel
@@ -130,15 +133,22 @@ class CellFitter:
         problem = Problem(
             learned.kernel, data, Runs.of(data, folds, runtime.xp), Spectrum(learned.kernel, data, sample, seed)
         )
-        offset = data.mean_target(runtime.comm) * self.settings.kernel.standardize
         policy = self._policy(problem, learned, runtime)
-        refinement = Refinement(problem, offset, Rules(self.settings.stopping, []), policy, runtime)
+        refinement = Refinement(problem, offset[fitted], Rules(self.settings.stopping, []), policy, runtime)
         best = refinement.refined(refinement.attempt(policy.first()))
-        solution = best.solution
+        solution = best.solution.among(fitted, whole.y[best.solution.held_rows] - offset)
         function = make_expansion(problem, solution, offset, self.settings)
         inside, folds_of = members.inside[solution.held_rows], np.nonzero(best.runs.held_weights)[0] - 1
         held = rows[solution.held_rows[inside]], folds_of[inside], solution.residuals[inside]
         return CellFit(Cell(leaf, function, offset), *held, solution.stops, solution.passes, solution.route.backend)
+
+    def _fitted_targets(self, rows: Array) -> list[int]:
+        """A class with no row in a cell is left to the base. Having no noise, it would take the most passes."""
+        data = self.problem.data
+        if not data.classes or data.y.shape[1] == 1:
+            return list(range(data.y.shape[1]))
+        present = to_host(take(data.y, rows).max(axis=0)) > 0
+        return [target for target, has_rows in enumerate(present) if has_rows]
 
     def _data(self, rows: Array, X: Array) -> tuple[Data, tuple[Fold, ...]]:
         whole = self.problem.data

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpucg.fitting.cells import CellFit, CellFitter
 from gpucg.fitting.measuring import DEVICE_SPEED, HOST_SPEED
+from gpucg.fitting.policy import AFFORDABLE_SECONDS
 from gpucg.operators.geometry import Geometry
 from gpucg.operators.tree import Tree
 from gpucg.runtime.runtime import Runtime
@@ -21,6 +22,9 @@ WORTH_CELLS, WORTH_LARGEST = 0.985, 0.8
 """To what fraction the held-out squared error must fall: for cells at all, and for still larger ones to be tried."""
 GAIN_PER_SECOND, MOST_GAIN = 0.003, 0.06
 """The part of that error which a costlier design must remove: for each further second, and however long it takes."""
+MOST_PAIR_WORK = 18_000
+"""Without `max_time`, a long fit may spend this on a row for each row of a smallest cell. It allows the largest cells
+for one target and one part, and does not depend on n, so that time stays linear."""
 TIME_MARGIN = 2
 UNEVEN = 3
 """A cell with this many times its share of what the base leaves of a target is tried too. A rare class is like that."""
@@ -151,20 +155,30 @@ class Trials:
         old = self._base(new.rows) if rival is None else self._residuals(rival, places)
         rows, in_new, in_old = np.intersect1d(new.rows, old.rows, return_indices=True)
         after, before = (self._squares(Residuals(rows, own)) for own in (new.values[in_new], old.values[in_old]))
-        return self.runtime.decide(f"{design} against {rival}", float, lambda: float(np.mean(after / before)))
+        ratio = float(np.mean(after / before))
+        if self.fitter.problem.data.classes:  # those that these cells lack would hide the others' gain
+            ratio = min(ratio, float(after.sum() / before.sum()))
+        return self.runtime.decide(f"{design} against {rival}", float, lambda: ratio)
 
     def _is_worth(self, design: Design, rival: Design, ratio: float) -> bool:
-        """`ratio` is that of their errors. The speed is nominal, so that the choice does not depend on the machine."""
-        shape = replace(self.fitter.problem.shape(self.runtime), ranks=1)
-        work, rivals = (replace(self.local, design=each).work(shape) for each in (design, rival))
-        return 1 - ratio > min(
-            GAIN_PER_SECOND * (work - rivals) / (DEVICE_SPEED if shape.device else HOST_SPEED), MOST_GAIN
-        )
+        """`ratio` is that of their errors."""
+        further_seconds = self._nominal_seconds(design) - self._nominal_seconds(rival)
+        return 1 - ratio > min(GAIN_PER_SECOND * further_seconds, MOST_GAIN)
 
     def _has_time_for(self, design: Design) -> bool:
-        work = replace(self.local, design=design).work(self.fitter.problem.shape(self.runtime))
-        seconds = TIME_MARGIN * work / self.fitter.limits.speed
+        shape = self.fitter.problem.shape(self.runtime)
+        if not self.runtime.timed:
+            row_work = replace(self.local, design=design).work(replace(shape, ranks=1)) / shape.rows
+            return (
+                row_work < MOST_PAIR_WORK * self.local.cell_rows or self._nominal_seconds(design) < AFFORDABLE_SECONDS
+            )
+        seconds = TIME_MARGIN * replace(self.local, design=design).work(shape) / self.fitter.limits.speed
         return self.runtime.decide(f"time for {design}", bool, lambda: seconds < self.runtime.seconds_left)
+
+    def _nominal_seconds(self, design: Design) -> float:
+        """On one rank at a nominal speed, so that no choice depends on the machine."""
+        shape = replace(self.fitter.problem.shape(self.runtime), ranks=1)
+        return replace(self.local, design=design).work(shape) / (DEVICE_SPEED if shape.device else HOST_SPEED)
 
     def _base(self, rows: Array) -> Residuals:
         return Residuals(rows, self.unexplained[rows])

@@ -58,6 +58,30 @@ class Solution:
             stops=self.stops[own],
         )
 
+    def among(self, targets: list[int], unexplained: Array) -> "Solution":
+        """As those `targets` of a longer list, whose others get no function. `unexplained` is (held-out rows, all)."""
+        count = unexplained.shape[1]
+        if len(targets) == count:
+            return self
+
+        def spread(values: Array) -> Array:
+            out = np.zeros((*values.shape[:-2], count, values.shape[-1]), values.dtype)
+            out[..., targets, :] = values
+            return out
+
+        residuals = unexplained.astype(float)
+        residuals[:, targets] = self.residuals
+        own = dict(zip(targets, self.stops, strict=True))
+        errors = ((residuals**2).sum(axis=0) / max(len(residuals), 1)).tolist()
+        idle = replace(self.stops[0], step=0, threshold=None, residuals=[0.0], cut_by_rounding=False)
+        return replace(
+            self,
+            coefficients=spread(self.coefficients),
+            stages=None if self.stages is None else spread(self.stages),
+            residuals=residuals,
+            stops=[own.get(t) or replace(idle, errors=[errors[t]], error=errors[t]) for t in range(count)],
+        )
+
     def padded(self, support: Array) -> "Solution":
         """The same functions on a longer list of points that begins with this one's."""
         more = (0, support.shape[0] - self.support.shape[0])
