@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/gpucg run configs/diamonds.yaml
 
 test: $(DEVELOPING)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(DEVELOPING)
 	$(BIN)/ruff check .
