@@ -1,6 +1,7 @@
 """Whole fits on sparse matrices, fingerprints and counts."""
 
 import tracemalloc
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import gpucg
 from gpucg import KernelCGClassifier, KernelCGRegressor
+from gpucg.uncertainty import posterior
 from tests.reference import relative, rmse
 
 
@@ -116,3 +118,35 @@ def test_empty_rows_are_fitted_and_predicted():
     X, y = documents(300, 2000)
     X, y = scipy.sparse.vstack([X, scipy.sparse.csr_array((30, 2000))], "csr"), np.append(y, np.full(30, 5.0))
     assert KernelCGRegressor("tanimoto").fit(X, y).predict(X[-1:]) == pytest.approx(5, abs=0.1)
+
+
+@pytest.mark.parametrize("solver", ["auto", "plain"])
+def test_sparse_fits_on_the_device(cupy, solver):
+    X, y = documents(350, 2000)
+    X, on_device = scipy.sparse.csr_matrix(X), import_module("cupyx.scipy.sparse").csr_matrix
+    model = KernelCGRegressor(backend="cupy", solver=solver).fit(on_device(X[:300]), cupy.asarray(y[:300]))
+    host = KernelCGRegressor(solver=solver).fit(X[:300], y[:300])
+    assert relative(model.predict(on_device(X[300:])).get(), host.predict(X[300:])) < 1e-3
+    assert relative(model.predict_gradient(on_device(X[300:302])).get(), host.predict_gradient(X[300:302])) < 1e-3
+    if solver == "auto":
+        deviations = model.predict(on_device(X[300:]), return_std=True)[1].get()
+        assert relative(deviations, host.predict(X[300:], return_std=True)[1]) < 1e-3
+
+
+def deviations(monkeypatch, X, y, exact_rows, **options):
+    effort = posterior.FEW_ROWS._replace(exact_rows=exact_rows, most_exact_rows=0, landmarks=64, probed_rows=64)
+    monkeypatch.setattr(posterior, "FEW_ROWS", effort)
+    return KernelCGRegressor(solver="plain", **options).fit(X[:400], y[:400]).predict(X[400:], return_std=True)[1]
+
+
+def test_neighbours_give_about_the_exact_deviation(monkeypatch):
+    X, y = documents(440, 10**5)
+    ratios = deviations(monkeypatch, X, y, 0) / deviations(monkeypatch, X, y, 400)
+    assert 0.9 < ratios.min() <= ratios.max() < 1.3
+
+
+def test_the_device_gives_the_hosts_approximate_deviation(cupy, monkeypatch):
+    X, y = documents(440, 2000)
+    on_device = import_module("cupyx.scipy.sparse").csr_matrix(scipy.sparse.csr_matrix(X))
+    found = deviations(monkeypatch, on_device, cupy.asarray(y), 0, backend="cupy").get()
+    np.testing.assert_allclose(found, deviations(monkeypatch, X, y, 0), rtol=0.05)

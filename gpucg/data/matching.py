@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from gpucg_kernels import sparse
-from gpucg_kernels.arrays import Array, beside, is_sparse, move
+from gpucg_kernels.arrays import Array, beside, is_sparse, move, namespace
 
 CHUNK_ENTRIES = 2**16
 
@@ -21,7 +21,7 @@ def read(table: Array, rows: Array | slice) -> Array:
     if isinstance(table, np.ndarray) and table.flags.c_contiguous and not isinstance(rows, slice):
         return np.asarray(table).take(rows, axis=0)  # several times faster than indexing
     with beside(table):
-        return move(table[rows], np)
+        return move(table[rows if isinstance(rows, slice) else namespace(table).asarray(rows)], np)
 
 
 def scrambled(values: Array) -> Array:

@@ -79,6 +79,8 @@ def make_model(
     stored = isinstance(function.kernel, StoredKernel)
     features = 0 if stored else width(data.X)
     room = _affordable_rows(EXAMPLE_VALUES, targets + features)
+    if isinstance(function, Expansion) and is_sparse(function.points):  # their variances go a row at a time
+        room = FEWEST_ROWS
     held = _held(runs, residuals, room)
     if not len(held.rows):
         return Model(function, offset, held.residuals)

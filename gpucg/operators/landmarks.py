@@ -43,9 +43,9 @@ class Landmarks(NamedTuple):
     """The mean of k(x, x) that they leave unexplained."""
 
     def features(self, kernel: Kernel, x: Array, dtype: str = "float64") -> Array:
-        flat = x.reshape(-1, x.shape[-1])
+        flat = x if is_sparse(x) else x.reshape(-1, x.shape[-1])
         features = kernel.block(self.points, flat, dtype).T @ self.inverse_factor.T.astype(dtype, copy=False)
-        return features.reshape(*x.shape[:-1], len(self.points))
+        return features.reshape(*x.shape[:-1], self.points.shape[0])
 
 
 class PivotedCholesky:
@@ -67,11 +67,11 @@ class PivotedCholesky:
     ) -> None:
         self.kernel, self.pool, self.xp = kernel, pool, namespace(pool)
         self.left = to_host(kernel.diagonal(pool))
-        self.weights = np.full(len(pool), weights, float)
+        self.weights = np.full(pool.shape[0], weights, float)
         typical = float(np.median(self.left) or 1)
         self.jitter, self.least = jitter * typical, min(jitter, least) * typical
-        self.factor = self.xp.empty((0, len(pool)), dtype)
-        self.order, self.rank = np.arange(len(pool)), 0
+        self.factor = self.xp.empty((0, pool.shape[0]), dtype)
+        self.order, self.rank = np.arange(pool.shape[0]), 0
         self._random = np.random.default_rng(seed)
 
     @property
@@ -120,7 +120,7 @@ class PivotedCholesky:
             return Landmarks(points, inverse_cholesky(gram), self.residual)
 
     def _columns(self, points: Array) -> Array:
-        columns = np.empty(len(self.pool), int)
+        columns = np.empty(self.pool.shape[0], int)
         columns[self.order] = np.arange(len(self.order))
         return columns[points]
 
@@ -136,7 +136,7 @@ class PivotedCholesky:
         done, new = self.rank, slice(self.rank, self.rank + len(inverse))
         pool = self.pool[self.xp.asarray(self.order)]
         points, known = pool[new], factor[:done, new].T
-        step = len(pool) if on_device(points) else 512
+        step = pool.shape[0] if on_device(points) else 512
 
         def fill(start: int) -> None:
             part = slice(start, start + step)
@@ -145,7 +145,7 @@ class PivotedCholesky:
             factor[new, part] = rows = inverse @ rows
             self.left[self.order[part]] -= to_host(squared_norms(rows.T))
 
-        list(in_order(fill, range(done, len(pool), step)))
+        list(in_order(fill, range(done, pool.shape[0], step)))
         factor[new, new] = self.xp.triu(factor[new, new] + self.jitter * inverse)
 
     def _draw(self, factor: Array, count: int) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ inform the rough part, so the variance errs on the large side.
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn import config_context
 from sklearn.neighbors import NearestNeighbors
 
 from gpucg.operators.landmarks import PivotedCholesky
@@ -26,6 +27,7 @@ POOL_PER_LANDMARK, LEAF_ROWS = 8, 128
 FEATURED_ROWS = 2**17
 """The most rows whose features are in memory at once."""
 BATCH_ROWS = 2**14
+SEARCH_MB = 32
 TREE_WIDTH = 5
 """For wider points, comparing all pairs is quicker than a k-d tree."""
 
@@ -122,7 +124,8 @@ class _Search:
         if on_device(x):
             rows = in_pieces(by_sorting, x, self.points.shape[0])
         else:
-            rows = self._index.kneighbors(x, count + 1, return_distance=False)
+            with config_context(working_memory=SEARCH_MB):
+                rows = self._index.kneighbors(x, count + 1, return_distance=False)
         if own_rows is not None:
             rows = xp.where(rows == own_rows[:, None], rows[:, -1:], rows)
         return rows[:, :count]

@@ -13,13 +13,14 @@ import numpy as np
 
 from gpucg.data.rows import Sample
 from gpucg.metric.ridge import USUAL_BLOCKS, estimate_ridge
+from gpucg.metric.sparse import sparse_ridge
 from gpucg.operators.protocols import Kernel
 from gpucg.runtime.records import Axes
 from gpucg.uncertainty.exact import ExactVariance
 from gpucg.uncertainty.spread import COVERAGE
 from gpucg.uncertainty.variance import FEW_ROWS, MANY_CELLS, MANY_ROWS, Moves, Variances
 from gpucg.uncertainty.weighting import conformal_quantile, counted, normal_reach, priority_sample
-from gpucg_kernels.arrays import Array, namespace, to_host
+from gpucg_kernels.arrays import Array, is_sparse, namespace, to_host
 
 MOST_FEW_ROWS = 2**14
 SMALLEST_RIDGE = 1e-8
@@ -186,5 +187,7 @@ class Posterior:
         rows, xp = self.rows, self.xp
         y, weights = self.seen.targets[rows, target, None], self.weights[rows]
         sample = Sample(self.points[xp.asarray(rows)], xp.asarray(y / (np.abs(y).max() or 1)), xp.asarray(weights))
+        if is_sparse(sample.x):
+            return sparse_ridge(self.kernel, sample)
         blocks = USUAL_BLOCKS * self.effort.probed_rows // FEW_ROWS.probed_rows
         return estimate_ridge(self.kernel, sample, len(rows), "float64", 0, None, blocks).value
