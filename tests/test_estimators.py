@@ -130,15 +130,17 @@ def test_groups_keep_related_rows_from_flattering_the_stop(random):
     assert rmse(honest.predict(Xt), truth) < rmse(leaky.predict(Xt), truth)
 
 
-def test_held_out_error_is_that_of_models_fitted_without_those_rows():
+@pytest.mark.parametrize("centred", [False, True])
+def test_held_out_error_is_that_of_models_fitted_without_those_rows(centred):
     X, y, *_ = problem(200)
+    X, y = (X - X.mean(axis=0)) / X.std(axis=0), y + np.arange(200) / 50
     exact, cv = {"stopping": 5, "lengthscale": 2, "standardize": False, "dtype": "float64"}, TimeSeriesSplit(3, gap=5)
-    residuals = [
-        y[test] - KernelCGRegressor(**exact).fit(X[train], y[train]).predict(X[test]) for train, test in cv.split(X)
-    ]
-    assert KernelCGRegressor(cv=cv, **exact).fit(X, y).validation_rmse_ == pytest.approx(
-        rmse(np.concatenate(residuals), 0)
-    )
+    residuals = []
+    for train, test in cv.split(X):
+        mean = centred * y[train].mean()
+        residuals += list(y[test] - mean - KernelCGRegressor(**exact).fit(X[train], y[train] - mean).predict(X[test]))
+    model = KernelCGRegressor(cv=cv, **exact | {"standardize": centred}).fit(X, y)
+    assert model.validation_rmse_ == pytest.approx(rmse(np.array(residuals), 0))
 
 
 def test_the_classifier_takes_any_labels():

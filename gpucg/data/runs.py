@@ -3,7 +3,7 @@
 Run 0 trains on every row. Each other run leaves out one fold, whose rows then get held-out predictions at no cost.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
 
@@ -11,7 +11,10 @@ import numpy as np
 
 from gpucg.data.folds import Fold
 from gpucg.data.rows import Data, take
-from gpucg_kernels.arrays import Array, move
+from gpucg_kernels.arrays import Array, move, namespace
+
+LARGE_FOLD = 0.15
+"""A fold that leaves out a smaller share of the rows has almost the same mean as they all do."""
 
 
 @dataclass(frozen=True)
@@ -82,20 +85,34 @@ class Targets:
     """(labelled rows, targets), wherever the user keeps it."""
     offset: Array
     """On the host."""
+    shifts: Array | None = None
+    """(runs, targets) on the host: what each run adds to the offset."""
+
+    def with_own_means(self, runs: Runs) -> "Targets":
+        """Each fold centred on its own rows. In a series, the mean of all rows tells where the later ones lie."""
+        if not self.offset.any() or all(len(fold.excluded) < LARGE_FOLD * runs.labelled for fold in runs.folds):
+            return self
+        weight = np.ones(runs.labelled) if runs.weight is None else runs.weight
+        shifts = np.zeros((len(runs), len(self)))
+        for shift, fold in zip(shifts[1:], runs.folds, strict=True):
+            left_out = weight[fold.excluded]
+            shift[:] = -(self.at(fold.excluded, np) @ left_out) / (weight.sum() - left_out.sum())
+        return replace(self, shifts=shifts)
 
     def __len__(self) -> int:
         return len(self.offset)
 
     def __getitem__(self, columns: slice) -> "Targets":
-        return Targets(self.y[:, columns], self.offset[columns])
+        shifts = None if self.shifts is None else self.shifts[:, columns]
+        return Targets(self.y[:, columns], self.offset[columns], shifts)
 
     def values(self, runs: Runs, rows: slice) -> Array:
         """(runs, targets, rows), or 1 for the runs where they agree."""
-        xp, y = runs.xp, self._centred(self.y[rows], runs.xp)
+        xp, y = runs.xp, self._shifted(self._centred(self.y[rows], runs.xp)[None])
         if not runs.unlabelled:
-            return y[None]
+            return y
         gain = runs.counts / (runs.counts - runs.unlabelled)  # Theorem 2.3: the targets are (ñ/n)·(y, 0, …, 0)
-        return xp.asarray(gain)[:, None, None] * xp.concatenate([y, xp.zeros((len(y), runs.unlabelled))], axis=1)
+        return xp.asarray(gain)[:, None, None] * xp.concatenate([y, xp.zeros((*y.shape[:2], runs.unlabelled))], axis=2)
 
     def at(self, rows: Array, xp: ModuleType) -> Array:
         """(targets, rows)"""
@@ -104,7 +121,10 @@ class Targets:
     def held_out(self, runs: Runs) -> Array:
         """(runs, targets, most held-out rows)"""
         y = self.at(runs.held.ravel(), runs.xp)
-        return y.reshape(len(self), *runs.held.shape).swapaxes(0, 1)
+        return self._shifted(y.reshape(len(self), *runs.held.shape).swapaxes(0, 1))
+
+    def _shifted(self, y: Array) -> Array:
+        return y if self.shifts is None else y - namespace(y).asarray(self.shifts)[:, :, None]
 
     def _centred(self, y: Array, xp: ModuleType) -> Array:
         return (move(y, xp) - xp.asarray(self.offset)).T

@@ -48,7 +48,7 @@ def attempt(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: 
 
 def _solve(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: Runtime) -> Solution:
     assert not isinstance(plan.solver, Local)
-    targets, batch = Targets(problem.data.y, offset), plan.batch or len(offset)
+    targets, batch = Targets(problem.data.y, offset).with_own_means(problem.runs), plan.batch or len(offset)
     first = problem if batch == len(targets) else replace(problem, data=replace(problem.data, y=targets[:batch].y))
     prepared = plan.solver.prepare(first, plan.ridge, plan.precision, runtime)
     stopping = rules.under(plan, problem, prepared.dtype)
