@@ -32,6 +32,9 @@ def policy(rows, left=ROUGH, memory=20e9, seconds=None, small_ridge=False, ranks
     ("case", "solver", "sampled", "reason"),
     [
         (dict(rows=4999), "plain", False, "passes are quick"),
+        (dict(rows=199, learned_ridge=True), "plain", False, "passes are quick"),
+        (dict(rows=200, learned_ridge=True), "preconditioned", False, "ridge was learned"),
+        (dict(rows=4000, learned_ridge=True, memory=6e6), "plain", False, "passes are quick"),
         (dict(rows=5000), "preconditioned", False, "affordable"),
         (dict(rows=50_000, fixed_steps=True), "plain", False, "fixed number of steps"),
         (dict(rows=50_000, needs_plain="method='pls'"), "plain", False, "pls"),

@@ -49,7 +49,8 @@ def at_present(policy: Policy, runtime: Runtime) -> Policy:
 
 def _request(problem: Problem, settings: Settings, learned: LearnedKernel, runtime: Runtime) -> SolverRequest:
     """What the user asked of the solver, and what the data do."""
-    request = replace(settings.solver, classes=problem.data.classes, exact=learned.exact)
+    request = replace(settings.solver, classes=problem.data.classes)
+    request = replace(request, exact=learned.exact, learned_ridge=bool(learned.ridge))
     if request.precision == "auto" and problem.runs.rows <= FLOAT64_ROWS and runtime.backend != "triton":
         request = replace(request, precision="float64")
     sparse = is_sparse(problem.spectrum.sample.x)

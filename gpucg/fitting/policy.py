@@ -17,6 +17,8 @@ from gpucg.solvers.projected import Projected
 
 PLAIN_ROWS = 5000
 """Below this, passes are so quick that no set-up pays."""
+RIDGE_ROWS = 200
+"""From here on a learned ridge is trusted."""
 FLOAT64_PROJECTED_ROWS = 10_000
 """Up to here the projected solver spends its time on set-up, which is in float64 anyway."""
 AFFORDABLE_SECONDS = 60
@@ -123,7 +125,10 @@ class Policy:
         if request.exact:
             return self._for_exact_targets()
         if shape.rows < PLAIN_ROWS and self._fits(plain := self._plain("passes are quick at this size")):
-            return plain
+            if not request.learned_ridge or request.fixed_ridge or shape.rows < RIDGE_ROWS:
+                return plain
+            ridged = self._preconditioned("a ridge was learned with the kernel")
+            return ridged if self._affordable(ridged) else plain
         full = self._preconditioned("the full kernel is affordable")
         if request.fixed_ridge:
             return full if self._fits(full) else self._plain("a preconditioner does not fit in memory")

@@ -19,6 +19,8 @@ class SolverRequest:
     fixed_ridge: bool = False
     exact: bool = False
     """Whether the targets are free of noise, and the ridge too small for any but a factorised system."""
+    learned_ridge: bool = False
+    """Whether one was learned with the kernel. It has seen more rows than those held out, so it regularises better."""
     classes: bool = False
     prefers_direct: str | None = None
     """What it is about the data, if anything, that an iteration serves badly."""
