@@ -40,7 +40,7 @@ def test_grown_data_keep_the_kernel_and_the_folds_until_there_are_many_more_rows
     model = KernelCGRegressor(solver=solver, warm_start=True).fit(X[:500], y[:500])
     scales, held = model.lengthscale_, model.model_.function.observations.excluded[0]
     before = rmse(model.predict(Xt), truth)
-    for rows in (505, 600):
+    for rows in (505, 555):
         model.fit(X[:rows], y[:rows])
         assert np.array_equal(model.lengthscale_, scales)
         assert np.array_equal(model.model_.function.observations.excluded[0][:500], held)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpucg.data.rows import Data, take
 from gpucg.data.runs import Runs
+from gpucg.data.weights import priority_sample
 from gpucg.fitting.attempt import Attempt
 from gpucg.fitting.settings import Settings
 from gpucg.model.evidence import Examples, Labels
@@ -20,7 +21,7 @@ from gpucg.solvers.problem import Problem
 from gpucg.solvers.solution import Solution
 from gpucg.uncertainty.posterior import Observations
 from gpucg.uncertainty.spread import PARTS
-from gpucg.uncertainty.weighting import NEGLIGIBLE, counted, priority_sample
+from gpucg.uncertainty.weighting import NEGLIGIBLE, counted
 from gpucg_kernels.arrays import Array, is_sparse, to_host
 from gpucg_kernels.sparse import cast, width
 

@@ -19,7 +19,7 @@ from gpucg.solvers.problem import Problem
 from gpucg.solvers.solution import Solution
 from gpucg_kernels.arrays import Array, to_host
 
-MOST_GROWTH = 1.25
+MOST_GROWTH = 1.12
 """Past this many times the rows that a kernel was learned on, more detail shows, and it is learned anew."""
 MOST_ERROR = 1.5
 """Times its held-out squared error. A model that does worse on the present rows was fitted to something else."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from gpucg.data.weights import priority_sample
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
 from gpucg.operators.protocols import Kernel
 from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, squared_norms, to_host
@@ -24,14 +25,6 @@ def large_block(kernel: Kernel, x: Array, z: Array, dtype: str = "float64") -> A
 
     list(in_order(fill, range(0, x.shape[0], step)))
     return out
-
-
-def priority_sample(importance: Array, size: int, random: np.random.Generator) -> tuple[Array, Array]:
-    """Up to `size` items, drawn in proportion to their importance, and how many items each one stands for."""
-    priority = importance / random.uniform(1e-300, 1, len(importance))
-    order = np.argsort(-priority)
-    drawn, bar = order[:size], priority[order[size]] if size < len(order) else 0.0
-    return drawn, np.maximum(1, bar / importance[drawn])
 
 
 class Landmarks(NamedTuple):

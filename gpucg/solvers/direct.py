@@ -12,7 +12,8 @@ import numpy as np
 
 from gpucg.data.folds import Fold
 from gpucg.data.runs import Targets
-from gpucg.operators.landmarks import large_block, priority_sample
+from gpucg.data.weights import priority_sample
+from gpucg.operators.landmarks import large_block
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky
 from gpucg.runtime.runtime import Runtime
 from gpucg.solvers.problem import Memory, Problem, Shape, Stopping

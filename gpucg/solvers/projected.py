@@ -12,9 +12,10 @@ import numpy as np
 
 from gpucg.backends.routes import Route
 from gpucg.data.runs import Targets
+from gpucg.data.weights import priority_sample
 from gpucg.krylov.iterates import partial_least_squares
 from gpucg.krylov.stopping import settled
-from gpucg.operators.landmarks import Landmarks, PivotedCholesky, priority_sample
+from gpucg.operators.landmarks import Landmarks, PivotedCholesky
 from gpucg.operators.linalg import add_to_diagonal, inverse_cholesky, lower_gram
 from gpucg.operators.protocols import Operator
 from gpucg.runtime.journal import Entry

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpucg.data.weights import effective_count
 from gpucg.uncertainty.shapes import Known, Shape, Sites, best_shape, needed
-from gpucg.uncertainty.weighting import conformal_quantile, effective_count, independent_share, normal_reach
+from gpucg.uncertainty.weighting import conformal_quantile, independent_share, normal_reach
 from gpucg_kernels.arrays import Array, namespace
 
 FAMILIAR_SHARE = 0.99

@@ -12,6 +12,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from gpucg.data.rows import Sample
+from gpucg.data.weights import priority_sample
 from gpucg.metric.ridge import USUAL_BLOCKS, estimate_ridge
 from gpucg.metric.sparse import sparse_ridge
 from gpucg.operators.protocols import Kernel
@@ -19,7 +20,7 @@ from gpucg.runtime.records import Axes
 from gpucg.uncertainty.exact import ExactVariance
 from gpucg.uncertainty.spread import COVERAGE
 from gpucg.uncertainty.variance import FEW_ROWS, MANY_CELLS, MANY_ROWS, Moves, Variances
-from gpucg.uncertainty.weighting import conformal_quantile, counted, normal_reach, priority_sample
+from gpucg.uncertainty.weighting import conformal_quantile, counted, normal_reach
 from gpucg_kernels.arrays import Array, is_sparse, namespace, to_host
 
 MOST_FEW_ROWS = 2**14

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 
+from gpucg.data.weights import effective_count
 from gpucg.metric.classes import SOFTENING
-from gpucg.uncertainty.weighting import effective_count
 from gpucg_kernels.arrays import Array, namespace
 
 OFFSETS = np.array([-0.3, -0.1, -0.03, -0.01, 0, 0.003, 0.01, 0.03, 0.07, 0.15, 0.3])

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpucg.data.weights import effective_count
 from gpucg.uncertainty.scales import Scale, by_rank, by_size
 from gpucg.uncertainty.spread import COVERAGE, PARTS, Spread, interval_scores, learn_spread, sides
-from gpucg.uncertainty.weighting import conformal_quantile, effective_count
+from gpucg.uncertainty.weighting import conformal_quantile
 from gpucg_kernels.arrays import Array, namespace
 
 FEWEST_TO_LEARN = 100

@@ -1,8 +1,9 @@
-"""Samples and quantiles of weighted rows. A weight says how often such a row occurs."""
+"""Quantiles of weighted rows. A weight says how often such a row occurs."""
 
 import numpy as np
 from scipy.special import ndtri
 
+from gpucg.data.weights import effective_count
 from gpucg_kernels.arrays import Array
 
 NEGLIGIBLE = 1e-6
@@ -14,11 +15,6 @@ def counted(weights: Array) -> Array:
     return np.flatnonzero(weights > NEGLIGIBLE * weights.mean())
 
 
-def effective_count(weights: Array) -> float:
-    """How many rows of equal weight would give as sure a mean."""
-    return float(weights.sum() ** 2 / (weights @ weights))
-
-
 def independent_share(residuals: Array) -> float:
     """The share of a row that each is worth, where residuals follow those before them, as a forecast's do."""
     signs = np.sign(residuals - np.median(residuals))
@@ -28,16 +24,6 @@ def independent_share(residuals: Array) -> float:
     correlations = covariances[1:] / covariances[0]
     beyond_chance = np.logical_and.accumulate(correlations > 2 / len(signs) ** 0.5)
     return float(1 / (1 + 2 * correlations[beyond_chance].sum()))
-
-
-def priority_sample(importance: Array, count: int) -> tuple[Array, Array]:
-    """Up to `count` sorted positions, drawn by importance, and how many rows each stands for."""
-    if len(importance) <= count:
-        return np.arange(len(importance)), np.ones(len(importance))
-    priority = importance / (1 - np.random.default_rng(0).random(len(importance)))
-    order = np.argpartition(-priority, count)
-    drawn = np.sort(order[:count])
-    return drawn, np.maximum(1, priority[order[count]] / importance[drawn])
 
 
 def check_coverage(coverage: float, rows: int) -> None:
