@@ -93,7 +93,7 @@ def test_a_fast_wave_is_found_beside_irrelevant_features(seed):
     random = np.random.default_rng(seed)
     X = random.random((1500, 5))
     y = np.sin(60 * np.pi * X[:, seed]) + 0.1 * random.standard_normal(1500)
-    assert [wave.feature for wave in fast_waves(standardised(X, y))] == [seed]
+    assert [wave.feature for wave in fast_waves(standardised(X, y), 0.1)] == [seed]
     assert rmse(KernelCGRegressor().fit(X[:1200], y[:1200]).predict(X[1200:]), y[1200:]) < 0.13
 
 

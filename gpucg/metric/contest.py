@@ -4,10 +4,12 @@ from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, lapack
+from scipy.linalg import cho_factor, cho_solve, cholesky, lapack
 
+from gpucg.data.rows import Sample
 from gpucg.metric.sample import LearningSample
 from gpucg.metric.search import Found
+from gpucg.operators.landmarks import large_block
 from gpucg.operators.linalg import add_to_diagonal
 from gpucg.operators.sums import weighted_sum
 from gpucg_kernels.arrays import Array, move, namespace, to_host
@@ -53,12 +55,25 @@ def left_out_squares(found: Found, sample: LearningSample) -> Array:
     """The weighted squared residual of each of the first rows, were it left out of a fit to the others."""
     rows, kernel = moved(sample[:CONTEST_ROWS], np), weighted_sum(found.parts)
     points = kernel.points(rows.x)
-    gram = kernel.block(points, points)
+    gram = large_block(kernel, points, points)
     ridges = found.ridge * gram.diagonal().mean() / rows.weight
     try:
         return Inverted.of(add_to_diagonal(gram, ridges), rows.y).squares(rows.weight)
     except np.linalg.LinAlgError:
         return np.full(len(rows), np.inf)
+
+
+def residuals(found: Found, fitted: Sample, others: Sample) -> Array:
+    """Of `others`, from a fit to `fitted`. Both are on the host. They are infinite if rounding defeats that fit."""
+    kernel = weighted_sum(found.parts)
+    points = kernel.points(fitted.x)
+    gram = large_block(kernel, points, points)
+    add_to_diagonal(gram, found.ridge * gram.diagonal().mean() / fitted.weight)
+    try:
+        dual = cho_solve(cho_factor(gram.T, overwrite_a=True, check_finite=False), fitted.y)
+    except np.linalg.LinAlgError:
+        return np.full_like(others.y, np.inf)
+    return others.y - large_block(kernel, kernel.points(others.x), points) @ dual
 
 
 def beats(challenger: Array, holder: Array) -> bool:

@@ -4,6 +4,7 @@ New directions come from the first and second moments of the residuals. Gauss-Ne
 all of them at once, and those that held-out rows do not need are dropped.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -60,8 +61,10 @@ class Directions:
         return replace(self, basis=_turned(replace(sample, weight=weight), self.basis, effort, FINE_CENTRES).basis)
 
 
-def find_directions(seen: Sample, unseen: Sample, seed: int, effort: float) -> Directions | None:
-    """None if there are no such directions, or they are not few."""
+def find_directions(
+    seen: Sample, unseen: Sample, seed: int, effort: float, promising: Callable[[float], bool] = lambda error: True
+) -> Directions | None:
+    """None if there are no such directions, they are not few, or the error along the first is not `promising`."""
     rows, features = seen.x.shape
     if rows < ROWS_PER_FEATURE * features or seen.y.shape[1] > MOST_TARGETS:
         return None
@@ -76,6 +79,8 @@ def find_directions(seen: Sample, unseen: Sample, seed: int, effort: float) -> D
             return None
         if not new.shape[1] or basis.shape[1] == MOST_RANK:
             break
+        if not (basis.shape[1] or promising(Pilot.tuned(_projected(seen, np.linalg.qr(new)[0])).error)):
+            return None
         fit = _pruned(_turned(seen, np.hstack([basis, new])[:, :MOST_RANK], effort), seen, unseen, effort)
         if not beats(fit.squares(unseen), squares):
             break

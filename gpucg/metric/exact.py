@@ -8,16 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 
 from gpucg.data.rows import Sample
-from gpucg.metric.contest import independent, left_out_squares, moved
+from gpucg.metric.contest import independent, left_out_squares, moved, residuals
 from gpucg.metric.likelihood import LOG_SCALES, Likelihood, Process, likelihood, most_likely
 from gpucg.metric.lines import in_patches
 from gpucg.metric.sample import LearningSample
 from gpucg.metric.search import Found
-from gpucg.operators.landmarks import large_block
-from gpucg.operators.linalg import add_to_diagonal
 from gpucg.operators.sums import weighted_sum
 from gpucg_kernels.arrays import Array
 from gpucg_kernels.formulas import Profile, gaussian, matern52
@@ -134,13 +131,4 @@ def _shortened(process: Process, sample: Sample) -> tuple[Process, float]:
 
 def _squares(process: Process, fitted: Sample, sample: Sample) -> Array:
     """Of the residuals of a fit to other rows."""
-    found = Exact.like(process)
-    kernel = weighted_sum(found.parts)
-    points = kernel.points(fitted.x)
-    try:
-        gram = add_to_diagonal(large_block(kernel, points, points), found.ridge / fitted.weight)
-        dual = cho_solve(cho_factor(gram.T, overwrite_a=True, check_finite=False), fitted.y)
-    except np.linalg.LinAlgError:
-        return np.full(len(sample), np.inf)
-    predictions = large_block(kernel, kernel.points(sample.x), points) @ dual
-    return sample.weight * ((sample.y - predictions) ** 2).mean(axis=1)
+    return sample.weight * (residuals(Exact.like(process), fitted, sample) ** 2).mean(axis=1)

@@ -19,8 +19,6 @@ ALARMS = 1.0
 TAKEN_AT_ONCE, MOST_TAKEN, MOST_SHARE = 8, 48, 1 / 3
 SURE = 5.0
 """Standard deviations."""
-NOTABLE_WAVE = 0.02
-"""Of the targets' variance."""
 
 
 class Wave(NamedTuple):
@@ -86,8 +84,8 @@ def _scores(x: Array, bins: Bins, signals: Array, taken: Array) -> Array:
     return np.concatenate(scores)
 
 
-def fast_waves(sample: Sample) -> list[Wave]:
-    """Features along which the target varies too fast for a smooth fit to notice."""
+def fast_waves(sample: Sample, least_share: float) -> list[Wave]:
+    """Features along which the target varies too fast for a smooth fit to notice, by that share of its variance."""
     if len(sample) < 4 * COARSE_BINS * ROWS_PER_BIN:
         return []
     bins, waves = Bins(sample.x), {}
@@ -96,7 +94,7 @@ def fast_waves(sample: Sample) -> list[Wave]:
         explained = bins.explained(signal)
         further, freedom = explained[fine] - explained[bins.counts == COARSE_BINS], bins.counts[fine] - COARSE_BINS
         scores = _deviations(further, freedom[:, None])
-        notable = (scores > SURE) & (further - freedom[:, None] > NOTABLE_WAVE * len(sample))
+        notable = (scores > SURE) & (further - freedom[:, None] > least_share * len(sample))
         for feature in np.flatnonzero(notable.any(axis=0)):
             width = np.ptp(np.quantile(sample.x[:, feature], [0.25, 0.75])) * 2 / bins.counts[fine]
             waves[feature] = Wave(int(feature), float(width[scores[:, feature].argmax()]))

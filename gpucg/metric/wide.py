@@ -10,29 +10,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucg.metric.contest import CONTEST_ROWS, beats, independent, left_out_squares, moved
+from gpucg.metric.contest import CONTEST_ROWS, beats, independent, left_out_squares, moved, residuals
 from gpucg.metric.descent import Flexibility
 from gpucg.metric.directions import Directions, find_directions
-from gpucg.metric.exact import learn_if_exact
+from gpucg.metric.exact import Exact, learn_if_exact
 from gpucg.metric.overlap import Overlap
 from gpucg.metric.sample import LearningSample
-from gpucg.metric.screening import fast_waves, screen
+from gpucg.metric.screening import Wave, fast_waves, screen
 from gpucg.metric.search import Found, Search, learn
 from gpucg.operators.geometry import UNUSED, Geometry
 from gpucg.operators.sums import weighted_sum
 from gpucg_kernels.arrays import Array, namespace
 from gpucg_kernels.formulas import Profile
 
-FEWEST_FEATURES, FEW_FEATURES, MANY_FEATURES, FEWEST_ROWS = 10, 30, 100, 40
-AMPLE_ROWS = 20
-"""With so many for each of a few features, the descent itself finds those that do not matter."""
+FEW_FEATURES, MANY_FEATURES, FEWEST_ROWS = 10, 100, 40
+SHARING_FEATURES = 256
+"""Past this a shared scale is the usual choice, which a scale for each feature must beat."""
 ROWS_PER_SCALE = 10
 """Among many features, a descent needs this many rows for each to beat a shared scale."""
 SCREENED_ROWS, WAVE_ROWS, WAVE_VALUES = 8192, 4096, 2**19
 UNSEEN_SHARE = 0.2
+GLANCED_ROWS, GLANCED_PER_FEATURE, REFINED_ROWS = 1536, 40, 2**15
+CLEARLY_BETTER = 0.8
+"""Of the squared error. More rows than a comparison uses would favour the kernel on all features."""
 TRIAL_EFFORT = 0.4
 LEAST_EFFORT = 0.1
 """Below this there is time for one search only."""
+TARGET_SHARE, RESIDUAL_SHARE = 0.02, 0.15
+"""Of those two variances, that a wave must explain to be worth a second search."""
 UNRESOLVED = 8
 """A length scale this many times a wave's length cannot follow it."""
 
@@ -62,12 +67,13 @@ def learn_any(task: Task, sample: LearningSample, search: Search) -> Found:
     if task.most == Flexibility.SHARED or search.effort < LEAST_EFFORT:
         return learn(task.families, sample, task.units, task.most, search)
     rows, features = independent(sample), sample.x.shape[1]
-    ample = features <= FEW_FEATURES and len(rows) >= AMPLE_ROWS * features
-    if ample or features <= FEWEST_FEATURES or len(rows) < FEWEST_ROWS:
+    if features <= FEW_FEATURES or len(rows) < FEWEST_ROWS:
         return _on_all(task, sample, search)
+    if features <= MANY_FEATURES and len(rows) >= features**2 and not task.overlap:
+        return _on_ample_rows(task, sample, search)
     rows, held = moved(rows, np), min(int(UNSEEN_SHARE * len(rows)), CONTEST_ROWS // 2)
     proposals = _proposals(task, rows, held, search)
-    may_share = features > MANY_FEATURES and task.most == Flexibility.FULL
+    may_share = features > SHARING_FEATURES and task.most == Flexibility.FULL
     if not (proposals or may_share):
         return _on_all(task, sample, search)
     seen, quick = moved(rows[held:], namespace(sample.x)), search._replace(effort=TRIAL_EFFORT * search.effort)
@@ -82,28 +88,46 @@ def learn_any(task: Task, sample: LearningSample, search: Search) -> Found:
 
     if proposals:
         best = min(proposals, key=lambda proposal: squares(proposal.trial).mean())
-        scarce = features > MANY_FEATURES and len(seen) < ROWS_PER_SCALE * features
+        scarce = features > SHARING_FEATURES and len(seen) < ROWS_PER_SCALE * features
         if squares(best.trial).mean() < squares(_shared if scarce else usual()).mean():
             return best.final()(task, sample, search)
     return usual()(task, sample, search)
 
 
+def _on_ample_rows(task: Task, sample: LearningSample, search: Search) -> Found:
+    """The descent itself then finds the features that matter, though not directions. Most tables come this way.
+
+    So no trials are spent, and directions are followed only if a first glance along them beats the descent.
+    """
+    usual, rows = _on_all(task, sample, search), independent(sample)
+    if task.most != Flexibility.FULL or isinstance(usual, Exact):
+        return usual
+    some = moved(rows[: max(GLANCED_ROWS, GLANCED_PER_FEATURE * sample.x.shape[1])], np)
+    held = int(UNSEEN_SHARE * len(some))
+
+    def promising(error: float) -> bool:
+        return bool(error < CLEARLY_BETTER * left_out_squares(usual, some[: GLANCED_ROWS // 2]).mean())
+
+    if not (directions := find_directions(some[held:], some[:held], search.seed, search.effort, promising)):
+        return usual
+    along = _along(directions.refined(moved(rows[:REFINED_ROWS], np), search.effort), task, sample, search)
+    new, old = (left_out_squares(found, rows).mean() for found in (along, usual))
+    return along if new < CLEARLY_BETTER * old else usual
+
+
 def _proposals(task: Task, rows: LearningSample, held: int, search: Search) -> list[Proposal]:
     """The trials do not look at the first `held` rows."""
-    seen, features, proposals = rows[held:], rows.x.shape[1], []
+    seen, proposals = rows[held:], []
     if overlap := task.overlap:
         proposals.append(Proposal(partial(_by_overlap, overlap), lambda: partial(_by_overlap, overlap)))
     if (columns := screen(seen[:SCREENED_ROWS])) is not None:
         proposals.append(
             Proposal(partial(_on_columns, columns), lambda: partial(_on_columns, _screened_again(columns, rows)))
         )
-    learns_mixing = features <= FEW_FEATURES or (features <= MANY_FEATURES and len(rows) >= 2 * features**2)
-    if task.most != Flexibility.FULL or learns_mixing:
-        return proposals
-    if directions := find_directions(seen, rows[:held], search.seed, search.effort):
-        proposals.append(
-            Proposal(partial(_along, directions), lambda: partial(_along, directions.refined(rows, search.effort)))
-        )
+    may_mix = task.most == Flexibility.FULL
+    if may_mix and (directions := find_directions(seen, rows[:held], search.seed, search.effort)):
+        refined = partial(directions.refined, rows[:REFINED_ROWS], search.effort)
+        proposals.append(Proposal(partial(_along, directions), lambda: partial(_along, refined())))
     return proposals
 
 
@@ -135,14 +159,24 @@ def _with_waves(task: Task, sample: LearningSample, search: Search) -> Found:
     rows, features = independent(sample), sample.x.shape[1]
     if features == 1 or features * min(len(rows), WAVE_ROWS) > WAVE_VALUES:
         return found
-    waves, lengthscale = fast_waves(moved(rows[:WAVE_ROWS], np)), weighted_sum(found.parts).lengthscale
-    if not any(lengthscale[wave.feature] > UNRESOLVED * wave.length for wave in waves):
+    if not (waves := _missed_waves(found, moved(rows[:WAVE_ROWS], np))):
         return found
     unit = np.full(features, features**0.5)
     for wave in waves:
         unit[wave.feature] = wave.length
     again = learn(task.families, sample, [unit], task.most, search)
     return again if beats(left_out_squares(again, rows), left_out_squares(found, rows)) else found
+
+
+def _missed_waves(found: Found, rows: LearningSample) -> list[Wave]:
+    """Steps and codes pass for waves in the targets of many tables. So they must show in the residuals too."""
+    lengthscale = weighted_sum(found.parts).lengthscale
+    waves = [wave for wave in fast_waves(rows, TARGET_SHARE) if lengthscale[wave.feature] > UNRESOLVED * wave.length]
+    fitted, others = rows[: len(rows) // 8], rows[len(rows) // 8 :]
+    if not waves or not np.isfinite(left := residuals(found, fitted, others)).all():
+        return []
+    columns = [wave.feature for wave in waves]
+    return [waves[wave.feature] for wave in fast_waves(replace(others, x=others.x[:, columns], y=left), RESIDUAL_SHARE)]
 
 
 def _on_columns(columns: Array, task: Task, sample: LearningSample, search: Search) -> Found:
