@@ -126,7 +126,7 @@ def frame(n: int) -> tuple[Any, Array]:
 def words(n: int) -> tuple[Any, Array]:
     """About 30 of 100,000 columns in a row, as unevenly used as words are."""
     random = np.random.default_rng(n)
-    rows, columns = np.arange(n).repeat(40), (10 ** random.uniform(0, 5, 40 * n)).astype(int)
+    rows, columns = np.arange(n, dtype=np.int32).repeat(40), (10 ** random.uniform(0, 5, 40 * n)).astype(np.int32)
     X = normalize(scipy.sparse.csr_array((np.ones(40 * n), (rows, columns)), (n, 100_000)))
     return X, np.tanh(X @ random.standard_normal(100_000)) + 0.1 * random.standard_normal(n)
 
@@ -162,10 +162,10 @@ def commands(X: Any, y: Array) -> Iterator[tuple[str, float]]:
         train, queries = (folder / f"{stem}.{'svm' if sparse else 'csv'}" for stem in ("train", "queries"))
         for path, rows in ((train, len(y)), (queries, 10_000)):
             if sparse:
-                dump_svmlight_file(X[:rows].astype(float), y[:rows], str(path))
+                dump_svmlight_file(X[:rows], y[:rows], str(path))
             else:
                 pd.DataFrame(X).rename(columns=str).assign(y=y)[:rows].to_csv(path, index=False)
-        job = {"data": {"train": train.name} | ({} if sparse else {"target": "y"}), "output": "out"}
+        job = {"data": {"train": train.name, "target": "y"}, "output": "out"}
         (folder / "job.yaml").write_text(json.dumps(job))
         yield "run", timed(partial(command, "run", folder / "job.yaml"))[0]
         arguments = folder / "out/model.npz", queries, "--std", "-o", folder / "predictions.csv"

@@ -8,7 +8,7 @@ import gpucg
 from gpucg import KernelCGClassifier, KernelCGRegressor
 from gpucg.fitting import update
 from gpucg_kernels.arrays import to_host
-from tests.reference import gram, problem, relative, rmse
+from tests.reference import gram, problem, relative
 
 
 def was_updated(model):
@@ -36,16 +36,18 @@ def test_an_update_solves_the_new_rows_and_weights_and_leaves_the_old_rows_as_so
 
 @pytest.mark.parametrize("solver", ["plain", "preconditioned", "projected"])
 def test_grown_data_keep_the_kernel_and_the_folds_until_there_are_many_more_rows(solver):
-    X, y, Xt, truth = problem(700)
+    X, y, Xt, _ = problem(700)
     model = KernelCGRegressor(solver=solver, warm_start=True).fit(X[:500], y[:500])
     scales, held = model.lengthscale_, model.model_.function.observations.excluded[0]
-    before = rmse(model.predict(Xt), truth)
     for rows in (505, 555):
         model.fit(X[:rows], y[:rows])
         assert np.array_equal(model.lengthscale_, scales)
         assert np.array_equal(model.model_.function.observations.excluded[0][:500], held)
         assert was_updated(model) == (solver == "preconditioned")
-    assert rmse(model.predict(Xt), truth) < 1.02 * before
+    learned, mean = model._groups[0].restart.learned, y[:rows].mean()
+    x, z = learned.kernel.points(X[:rows]), learned.kernel.points(Xt)
+    dual = np.linalg.solve(learned.kernel.block(x, x) + learned.ridge * np.eye(rows), y[:rows] - mean)
+    assert relative(model.predict(Xt), mean + learned.kernel.block(z, x) @ dual) < 0.05
     assert np.array_equal(model.fit(X, y).dual_coef_, KernelCGRegressor(solver=solver).fit(X, y).dual_coef_)
 
 

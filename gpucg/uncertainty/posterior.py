@@ -75,6 +75,8 @@ class Posterior:
         self.weights = np.ones(len(seen.targets)) if seen.weights is None else seen.weights
         self.rows = counted(self.weights)
         self.effort = MANY_CELLS if seen.in_cell else FEW_ROWS if len(self.rows) <= MOST_FEW_ROWS else MANY_ROWS
+        if is_sparse(points):  # their neighbourhoods go one at a time, which is slower than a whole factor
+            self.effort = self.effort._replace(exact_rows=self.effort.most_exact_rows)
         self.ridges = np.array([ridge or self._suitable_ridge(target) for target, ridge in enumerate(seen.ridges)])
 
     @cached_property
