@@ -90,7 +90,7 @@ def _likeliest_family(smooth: list[Profile], sample: Sample, start: Process, ste
     best = most_likely(start, sample, steps)
     for profile in smooth[1:]:
         rougher = Process.of(profile, ROUGHER_SCALE * best.process.lengthscales[0], FIRST_RIDGE)
-        if likelihood(rougher, sample).error < 2 * best.error:
+        if likelihood(rougher, sample).error < best.error:
             best = min(best, most_likely(rougher, sample, steps), key=lambda each: each.loss)
     return best
 
@@ -101,10 +101,10 @@ def _with_detail(process: Process, sample: Sample, steps: int) -> tuple[Process,
     What the ridge takes for noise on a few hundred rows is detail that more rows resolve. It lies in a few corners,
     which a random sample misses, so the rows that are predicted worst are added.
     """
-    chosen, others = np.split(np.arange(len(sample)), [FULL_ROWS])
-    for _ in range(min(HARD_ROUNDS, len(others) // (2 * HARD_ROWS))):
-        worst_first = others[np.argsort(-_squares(process, sample[chosen], sample[others]), kind="stable")]
-        chosen, others = np.append(chosen, worst_first[:HARD_ROWS]), worst_first[HARD_ROWS:]
+    chosen = np.arange(FULL_ROWS)
+    for _ in range(min(HARD_ROUNDS, (len(sample) - FULL_ROWS) // (2 * HARD_ROWS))):
+        chosen = _with_hard_rows(process, sample, chosen, HARD_ROWS)
+    others = np.setdiff1d(np.arange(len(sample)), chosen)
     shorter = np.minimum(process.lengthscales[0] / 4, 2 * sample.x.shape[1] ** 0.5)
     start = process.plus(matern52, shorter, DETAIL * process.ridge, max(process.ridge / DETAIL, LEAST_RIDGE))
     detailed = most_likely(start, sample[chosen], steps).process
@@ -117,9 +117,10 @@ def _shortened(process: Process, sample: Sample) -> tuple[Process, float]:
 
     The longer they are, the less of the kernel's spectrum lies above rounding. More rows need more of it.
     """
-    count = min(4 * len(sample) // 5, SHORTENED_ROWS)
-    fitted, others = sample[:count], sample[count : 3 * count]
-    process = replace(process, ridge=max(process.ridge, LEAST_RIDGE))
+    held = len(sample) // 5
+    process, others, pool = replace(process, ridge=max(process.ridge, LEAST_RIDGE)), sample[:held], sample[held:]
+    half = SHORTENED_ROWS // 2
+    fitted = pool if len(pool) <= SHORTENED_ROWS else pool[_with_hard_rows(process, pool, np.arange(half), half)]
     error = float(_squares(process, fitted, others).mean())
     for _ in range(SHORTENINGS):
         shorter = replace(process, lengthscales=SHORTENING * process.lengthscales)
@@ -127,6 +128,12 @@ def _shortened(process: Process, sample: Sample) -> tuple[Process, float]:
             break
         process, error = shorter, trial
     return process, error
+
+
+def _with_hard_rows(process: Process, sample: Sample, chosen: Array, count: int) -> Array:
+    """Those row numbers, and so many of the rows that a fit to them predicts worst."""
+    others = np.setdiff1d(np.arange(len(sample)), chosen)
+    return np.append(chosen, others[np.argsort(-_squares(process, sample[chosen], sample[others]))[:count]])
 
 
 def _squares(process: Process, fitted: Sample, sample: Sample) -> Array:
