@@ -24,7 +24,7 @@ from gpucg_kernels.threads import threaded_blas
 RAISINGS = 12
 """How often the ridge may be raised tenfold while rounding leaves the matrix indefinite."""
 FIRST_ROWS, GROWTH, CANDIDATES_PER_ROW = 512, 1.6, 16
-CHUNK_ROWS = 1024
+CHUNK_ROWS = 256
 RESOLVED = 1e-14
 """Of the targets' variance. Rounding leaves about this squared error, whatever rows are added."""
 
@@ -72,12 +72,15 @@ class Factor:
     @classmethod
     def of(cls, problem: Problem, rows: Array, points: Array, ridge: float) -> "Factor":
         roots = problem.runs.xp.asarray(_weights(problem, rows) ** 0.5)
-        gram = large_block(problem.kernel, points, points)
-        gram *= roots
-        gram *= roots[:, None]
+        gram = problem.runs.xp.empty((len(rows), len(rows)))
+        for start in range(0, len(rows), CHUNK_ROWS):  # a whole sparse block would need several more such matrices
+            part = slice(start, start + CHUNK_ROWS)
+            gram[part] = large_block(problem.kernel, points[part], points) * roots * roots[part, None]
+        added = 0.0
         for raised in ridge * 10.0 ** np.arange(RAISINGS):
+            gram, added = add_to_diagonal(gram, raised - added), raised
             with suppress(np.linalg.LinAlgError), threaded_blas():
-                return cls(problem, rows, points, roots, inverse_cholesky(add_to_diagonal(gram.copy(), raised)), raised)
+                return cls(problem, rows, points, roots, inverse_cholesky(gram), raised)
         raise ValueError("The kernel is not positive definite on these rows")
 
     def coefficients(self, targets: Targets, without: Fold | None = None) -> Array:
