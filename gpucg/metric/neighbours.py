@@ -24,6 +24,9 @@ EARLIEST_CUT = 0.5
 """The least share of the time that a forecast is made from."""
 PERIODS = 100
 """A forecast's errors move together over time, so any number of rows is worth only about this many."""
+CENTRING_ROWS = 256
+FARTHEST = 1e15
+"""In length scales. Float32 still holds a sum of such squares."""
 RARE, RARE_SHARE = 0.02, 0.125
 """Classes with less than the first share of the rows are at the centre of the second share of the blocks."""
 
@@ -43,7 +46,7 @@ class Neighbours:
 
     def __init__(self, sample: Sample, points: Array) -> None:
         self.sample, self.xp = sample, namespace(points)
-        self.points = (points - points.mean(axis=0)).astype(np.float32)
+        self.points = _in_float32(points)
         self.half_norms = squared_norms(self.points) / 2
         self.classes = Classes.of(sample.y)
         self.chances = np.cumsum(_chances(sample.y))
@@ -115,6 +118,13 @@ def least_spread(sample: Sample, size: int) -> float:
     if neighbours.time is not None or not neighbours.holds_out:
         return 1.0
     return max(1.0, GROUPS_IN_A_BLOCK * len(sample) / neighbours.groups / size)
+
+
+def _in_float32(points: Array) -> Array:
+    """Centred and bounded, so that one sentinel value neither swamps the others' digits nor overflows."""
+    some = to_host(points[:: len(points) // CENTRING_ROWS + 1])
+    centred = points - namespace(points).asarray(np.median(some, axis=0))
+    return centred.clip(-FARTHEST, FARTHEST).astype(np.float32)
 
 
 def _chances(y: Array) -> Array:

@@ -24,6 +24,8 @@ AS_GOOD = 1.01
 """Among scales whose errors are within this factor of the least, the most typical is taken."""
 WEAKEST, REVIVAL_ALLOWANCE = 2.0, 1.1
 """A revived length scale is at most this many standard ones, and such a start may be this much worse and still win."""
+RANKS_MARGIN = 1.15
+"""Ranks must beat the features as they are by this factor, since a sum gains most from parts that differ."""
 SHORT_TAIL = 5.0
 """Standard deviations. A normal feature stays within them in any sample that is learned from."""
 ROUGH_WEIGHT, LINEAR_WEIGHT = -1.0, -2.0
@@ -81,7 +83,7 @@ def best_start(
     ranked = []
     if quantiles:
         trial = _best_scale(typical_term(profile, sample, np.ones_like(units[0]), quantiles.ranks()), sample, descent)
-        ranked.append(trial._replace(error=trial.error + KINK_ERROR))
+        ranked.append(trial._replace(error=RANKS_MARGIN * trial.error + KINK_ERROR))
     best = min(trials + ranked, key=lambda trial: trial.error)
     if most > Flexibility.SHARED and any(best is trial for trial in trials[1:]):
         # In their own units small features begin too weak for the descent to revive, so each is given a floor.
