@@ -32,7 +32,7 @@ RATES = {
     "steepness": Rate(0.06),
     "weight": Rate(0.03),  # slow, or the part that is ahead would starve the others before they have learned
     "shared": Rate(0.06),
-    "gains": Rate(0.12, pooling=0.1),
+    "gains": Rate(0.17, pooling=0.02),
     "bends": Rate(0.06, pooling=1.0),
     "mixing": Rate(0.02, pooling=1.0),
 }

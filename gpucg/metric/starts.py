@@ -22,8 +22,8 @@ LONGEST_FACTOR = 2.0
 MOST_FACTORS = 16
 AS_GOOD = 1.01
 """Among scales whose errors are within this factor of the least, the most typical is taken."""
-WEAKEST, REVIVAL_ALLOWANCE = 2.0, 1.1
-"""A revived length scale is at most this many standard ones, and such a start may be this much worse and still win."""
+DOMINANT, WEAKEST = 0.1, 2.0
+"""Beside a feature with this share of the variance, no length scale starts at more than so many standard ones."""
 RANKS_MARGIN = 1.15
 """Ranks must beat the features as they are by this factor, since a sum gains most from parts that differ."""
 SHORT_TAIL = 5.0
@@ -80,19 +80,22 @@ def best_start(
 ) -> Hyperparameters:
     """One length scale, shared in whichever of the `units` does best, or among ranks if there are `quantiles`."""
     trials = [_best_scale(typical_term(profile, sample, unit), sample, descent) for unit in units]
-    ranked = []
+    if most > Flexibility.SHARED:
+        trials[1:] = [_revived(trial, trials[0], sample, descent) for trial in trials[1:]]
     if quantiles:
         trial = _best_scale(typical_term(profile, sample, np.ones_like(units[0]), quantiles.ranks()), sample, descent)
-        ranked.append(trial._replace(error=RANKS_MARGIN * trial.error + KINK_ERROR))
-    best = min(trials + ranked, key=lambda trial: trial.error)
-    if most > Flexibility.SHARED and any(best is trial for trial in trials[1:]):
-        # In their own units small features begin too weak for the descent to revive, so each is given a floor.
-        standard, own = (trial.hyperparameters.terms[0].geometry.lengthscale for trial in (trials[0], best))
-        revived = _best_scale(
-            Term(profile, scaled(np.minimum(own, WEAKEST * standard))), sample, descent, rescale=False
-        )
-        best = revived if revived.error < REVIVAL_ALLOWANCE * best.error else best
-    return best.hyperparameters
+        trials.append(trial._replace(error=RANKS_MARGIN * trial.error + KINK_ERROR))
+    return min(trials, key=lambda trial: trial.error).hyperparameters
+
+
+def _revived(own: Trial, standard: Trial, sample: Sample, descent: Descent) -> Trial:
+    """Where one feature's unit dwarfs the others', they begin too weak for the descent to revive, so they get a floor."""
+    term, usual = own.hyperparameters.terms[0], standard.hyperparameters.terms[0].geometry.lengthscale
+    variances = term.geometry.lengthscale**-2
+    if variances.max() < DOMINANT * variances.sum():
+        return own
+    floored = Term(term.profile, scaled(np.minimum(term.geometry.lengthscale, WEAKEST * usual)))
+    return _best_scale(floored, sample, descent, rescale=False)
 
 
 def _best_scale(term: Term, sample: Sample, descent: Descent, rescale: bool = True) -> Trial:
