@@ -51,6 +51,8 @@ PAIRED_ROWS = 2048
 """Past this, blocks are large enough to repay a thread, and a step takes two."""
 DEVICE_BLOCKS, DEVICE_STEPS = 16, 0.4
 """A GPU's time goes on launches, so it takes more blocks in a step and a share of the steps."""
+REGROUPINGS = 3
+"""How often in a descent the neighbours are found again. Each time, the geometry so far shows them finer detail."""
 PREFERENCE = 3
 """A spread is drawn in proportion to its error to the minus this power: the full fit is like the one that does best."""
 MOST_RIDGE = 100
@@ -84,13 +86,18 @@ class Descent:
         spreads = np.geomspace(least, max(least, size / block_rows + 1), LEVELS)
         return cls(rows, block_rows, steps, batches, blocks, tuple(spreads.tolist()), seed, map)
 
+    def among_nearest(self) -> "Descent":
+        """For a start. Wider blocks would silence the features that matter only in detail before any was found."""
+        return replace(self, spreads=self.spreads[:1] * LEVELS)
+
     def __call__(self, sample: Sample, current: Hyperparameters, share: float, pace: float = 1.0) -> Hyperparameters:
         """Take that `share` of the steps."""
         steps = round(share * self.steps)
         random, usual = np.random.default_rng((self.seed, steps)), dict[int, Usual]()
         adams = [Adam({name: RATES[name] for name in values}) for values in current.values]
-        neighbours = Neighbours(sample, current.points(sample.x))
         for step in range(steps):
+            if step % (steps // REGROUPINGS + 1) == 0:
+                neighbours = Neighbours(sample, current.points(sample.x))
             draws = range(step * self.batches, (step + 1) * self.batches)
             levels = [_level(draw, current.shares, random) for draw in draws]
             evaluate = partial(self._evaluate, current, neighbours, usual, steps)

@@ -59,7 +59,7 @@ class Hyperparameters:
         return [{"ridge": np.log([self.ridge]), "steepness": np.log([self.steepness])}, *(t.values for t in self.terms)]
 
     def with_values(self, values: Sequence[Values]) -> "Hyperparameters":
-        terms = tuple(term.with_values(**own) for term, own in zip(self.terms, values[1:], strict=True))
+        terms = tuple(term.with_values(**own).bounded() for term, own in zip(self.terms, values[1:], strict=True))
         ridge, steepness = (float(np.exp(values[0][name][0])) for name in ("ridge", "steepness"))
         return replace(self, terms=terms, ridge=ridge, steepness=steepness)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpucg.data.folds import Fold
+from gpucg.data.outliers import fences
 from gpucg.data.rows import Data, Sample
 from gpucg.metric.descent import Descent
 from gpucg.metric.hyperparameters import Hyperparameters
@@ -14,6 +15,7 @@ from gpucg.metric.terms import Term
 from gpucg.operators.lazy import USERS_OWN, LazyKernel
 from gpucg.operators.sums import Part, SumKernel, parts_of, weighted_sum
 from gpucg.runtime.runtime import Runtime
+from gpucg_kernels.arrays import namespace
 
 EVALUATIONS = 48
 PACE = 0.7
@@ -40,11 +42,12 @@ def refine_kernel(
         parts = parts_of(kernel)
 
         def refine() -> LearnedKernel:
+            usual = replace(sample, x=namespace(sample.x).clip(sample.x, *fences(sample.x)))
             start = Hyperparameters(tuple(_term(part, request) for part in parts), ridge)
-            start = replace(start, ridge=ridge * start.mean_diagonal(sample.x))
+            start = replace(start, ridge=ridge * start.mean_diagonal(usual.x))
             descent = Descent.suited_to(sample, data.rows, effort, seed, runtime.map)
             descent = replace(descent, steps=min(descent.steps, effort * EVALUATIONS / descent.batches))
-            found = Found.of(descent(sample, start, 1.0, PACE), sample)
+            found = Found.of(descent(usual, start, 1.0, PACE), usual)
             return LearnedKernel(weighted_sum(found.parts), found.ridge, effort)
 
         learned = runtime.decide("kernel", LearnedKernel, refine, {USERS_OWN: parts[0].profile})

@@ -90,12 +90,12 @@ def learn(families: list[Profile], sample: Sample, units: list[Array], most: Fle
     current = current.with_first(_freed(current.terms[0], most, quantiles))
     if most == Flexibility.SHARED:
         descent = replace(descent, steps=ONE_SCALE * descent.steps)
-    if len(families) == 1:
-        current = descent(sample, current, ALONE + TOGETHER)
-    else:
-        current = _best_family(families, sample, descent(sample, current, ALONE), descent)
+    current = descent.among_nearest()(sample, current, ALONE)
+    if len(families) > 1:
+        current = _best_family(families, sample, current, descent)
         further = (rough_term(sample, quantiles, current.terms[0]), *linear_terms(sample)) if quantiles else ()
-        current = descent(sample, replace(current, terms=current.terms + further), TOGETHER)
+        current = replace(current, terms=current.terms + further)
+    current = descent(sample, current, TOGETHER)
     current = _pruned(sample, current, descent) if quantiles else current
     return Found.of(descent(sample, current, SETTLING, SETTLING_PACE), sample)
 

@@ -28,6 +28,10 @@ RANKS_MARGIN = 1.15
 """Ranks must beat the features as they are by this factor, since a sum gains most from parts that differ."""
 SHORT_TAIL = 5.0
 """Standard deviations. A normal feature stays within them in any sample that is learned from."""
+ROUGH_DETAIL = 3.0
+"""Its length scales start so many times shorter than is typical."""
+INHERITING = 4.0
+"""With √rows / this many features, it takes over half of what the first part has learned about them."""
 ROUGH_WEIGHT, LINEAR_WEIGHT = -1.0, -2.0
 """Logarithms of a new part's weight, over the first part's."""
 
@@ -45,13 +49,19 @@ def typical_term(profile: Profile, sample: Sample, unit: Array, warp: Warp | Non
 
 
 def rough_term(sample: Sample, quantiles: Quantiles, first: Term) -> Term:
-    """A laplacian kernel on ranks, in which each feature starts out as important as `first` has found it."""
+    """A laplacian kernel on ranks.
+
+    Given many rows it starts short in every feature, to find detail that `first` has smoothed over. Given few for so
+    many features, each starts out as important as `first` has found it.
+    """
     x = sample.x[:QUANTILE_ROWS]
     profile = laplacian if x.shape[1] > 1 else matern12  # the same kernel, on one feature
     term = typical_term(profile, sample, np.ones(x.shape[1]), quantiles.ranks()).with_bends(quantiles)
     unmixed = replace(first.normalised_geometry(), mixing=None)
     wanted, own = (to_host(geometry(x).std(axis=0)).clip(1e-9) for geometry in (unmixed, term.geometry))
-    gains = np.log(wanted / wanted.sum()) - np.log(own / own.sum())
+    inherited = 1 / (1 + len(sample) ** 0.5 / (INHERITING * x.shape[1]))
+    wanted = wanted**inherited
+    gains = np.log(ROUGH_DETAIL ** (1 - inherited) * wanted / wanted.sum()) - np.log(own / own.sum())
     return term.with_values(gains=gains, weight=np.array([ROUGH_WEIGHT]))
 
 
@@ -89,7 +99,7 @@ def best_start(
 
 
 def _revived(own: Trial, standard: Trial, sample: Sample, descent: Descent) -> Trial:
-    """Where one feature's unit dwarfs the others', they begin too weak for the descent to revive, so they get a floor."""
+    """Features that another's unit dwarfs would begin too weak for the descent to revive, so they get a floor."""
     term, usual = own.hyperparameters.terms[0], standard.hyperparameters.terms[0].geometry.lengthscale
     variances = term.geometry.lengthscale**-2
     if variances.max() < DOMINANT * variances.sum():

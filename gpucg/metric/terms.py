@@ -14,6 +14,8 @@ from gpucg_kernels.formulas import LINEAR, Profile, measure
 from gpucg_kernels.slopes import Slope
 
 Values = dict[str, Array]
+STEEPEST = 20
+"""Times its start. A linear part loses nothing by growing for ever, until it swamps the others in float32."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Term:
     def with_mixing(self) -> "Term":
         mixing = np.eye(len(self.start.lengthscale)) if self.start.mixing is None else self.start.mixing
         return replace(self.with_values(mixing=np.zeros_like(mixing)), start=replace(self.start, mixing=mixing))
+
+    def bounded(self) -> "Term":
+        if self.profile != LINEAR or "gains" not in self.values:
+            return self
+        return self.with_values(gains=np.minimum(self.values["gains"], np.log(STEEPEST) - self.values["shared"]))
 
     def longer(self, factor: float) -> "Term":
         return self.with_values(shared=self.values["shared"] - np.log(factor))
