@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from gpucg.data.rows import Sample
+from gpucg.data.weights import effective_count
 from gpucg.metric.classes import Classes
 from gpucg_kernels.arrays import Array, namespace, on_device, squared_norms, to_host
 
@@ -60,8 +61,7 @@ class Neighbours:
     @cached_property
     def independent_rows(self) -> float:
         """How many the sample is worth, as evidence about a geometry."""
-        weight = self.sample.weight
-        rows = min(self.groups or np.inf, float(weight.sum() ** 2 / (weight**2).sum()))
+        rows = min(self.groups or np.inf, effective_count(self.sample.weight))
         return rows if self.time is None else min(rows, PERIODS)
 
     def blocks(self, seed: tuple[int, ...], count: int, size: int, spread: float = 1.0) -> Blocks:

@@ -33,8 +33,8 @@ FAMILY_BLOCKS, PRUNING_BLOCKS = 8, 24
 """Each family is tried at several scales and ridges, and each removal only once."""
 COST_PER_ROW, MOST_GAIN = 1e-7, 0.015
 """A part must remove a fraction of the error that rises with the cost of the solve, up to this."""
-DOUBT = 30
-"""Parts are judged on rows whose noise the first has fitted, so the others are forgiven this fraction / rows."""
+DOUBT = 1.0
+"""Parts are judged on rows whose noise the first has fitted. So the others are forgiven this times features / rows."""
 SMOOTHNESS: dict[Profile, int] = {matern52: 1, cauchy: 2, gaussian: 3}
 """Smoother families take more passes, and blocks flatter them. Each step up must gain the cost of the solve."""
 MOST_PRICE = 0.15
@@ -131,7 +131,7 @@ def _best_family(
 def _pruned(sample: Sample, whole: Hyperparameters, descent: Descent) -> Hyperparameters:
     """Drop each part in turn, and then the warp, unless it gains enough to keep."""
     unseen = KINK_ERROR if getattr(sample, "patched", False) else 0.0
-    gain = min(_solving_cost(descent.rows, whole), MOST_GAIN) - DOUBT / len(sample)
+    gain = min(_solving_cost(descent.rows, whole), MOST_GAIN) - DOUBT * sample.x.shape[1] / len(sample)
     comparison = Comparison(sample, whole, descent, PRUNING_BLOCKS)
     best = comparison.trial(whole)
     for term in reversed(whole.terms):

@@ -61,7 +61,9 @@ def rough_term(sample: Sample, quantiles: Quantiles, first: Term) -> Term:
     wanted, own = (to_host(geometry(x).std(axis=0)).clip(1e-9) for geometry in (unmixed, term.geometry))
     inherited = 1 / (1 + len(sample) ** 0.5 / (INHERITING * x.shape[1]))
     wanted = wanted**inherited
-    gains = np.log(ROUGH_DETAIL ** (1 - inherited) * wanted / wanted.sum()) - np.log(own / own.sum())
+    # Detail along a line says nothing of the space between the lines.
+    detail = 1.0 if getattr(sample, "patched", False) else ROUGH_DETAIL ** (1 - inherited)
+    gains = np.log(detail * wanted / wanted.sum()) - np.log(own / own.sum())
     return term.with_values(gains=gains, weight=np.array([ROUGH_WEIGHT]))
 
 
