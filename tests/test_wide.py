@@ -82,8 +82,9 @@ def test_the_directions_found_are_the_true_ones(random):
     assert subspace_angles(found.matrix / X.std(axis=0)[:, None], directions).max() < 0.05
 
 
-def test_a_fit_along_unknown_directions_is_nearly_one_that_is_given_them(random):
-    X, y, directions = along_two_directions(random, 2500, 60)
+@pytest.mark.parametrize("features", [35, 60], ids=["ample rows", "fewer rows"])
+def test_a_fit_along_unknown_directions_is_nearly_one_that_is_given_them(random, features):
+    X, y, directions = along_two_directions(random, 2500, features)
     found, given = (KernelCGRegressor().fit(x[:2000], y[:2000]).predict(x[2000:]) for x in (X, X @ directions))
     assert rmse(found, y[2000:]) < 1.15 * rmse(given, y[2000:])
 

@@ -31,6 +31,7 @@ ROWS_PER_SCALE = 10
 SCREENED_ROWS, WAVE_ROWS, WAVE_VALUES = 8192, 4096, 2**19
 UNSEEN_SHARE = 0.2
 GLANCED_ROWS, GLANCED_PER_FEATURE, REFINED_ROWS = 1536, 40, 2**15
+OUTLYING_SHARE = 0.02
 CLEARLY_BETTER = 0.8
 """Of the squared error. More rows than a comparison uses would favour the kernel on all features."""
 TRIAL_EFFORT = 0.4
@@ -38,7 +39,7 @@ LEAST_EFFORT = 0.1
 """Below this there is time for one search only."""
 TARGET_SHARE, RESIDUAL_SHARE = 0.02, 0.15
 """Of those two variances, that a wave must explain to be worth a second search."""
-UNRESOLVED = 8
+UNRESOLVED = 3
 """A length scale this many times a wave's length cannot follow it."""
 
 
@@ -106,13 +107,14 @@ def _on_ample_rows(task: Task, sample: LearningSample, search: Search) -> Found:
     held = int(UNSEEN_SHARE * len(some))
 
     def promising(error: float) -> bool:
-        return bool(error < CLEARLY_BETTER * left_out_squares(usual, some[: GLANCED_ROWS // 2]).mean())
+        squares = left_out_squares(usual, some[: GLANCED_ROWS // 2])
+        capped = np.minimum(squares, np.quantile(squares, 1 - OUTLYING_SHARE))  # or a few wild rows would decide
+        return bool(error < capped.mean())
 
     if not (directions := find_directions(some[held:], some[:held], search.seed, search.effort, promising)):
         return usual
     along = _along(directions.refined(moved(rows[:REFINED_ROWS], np), search.effort), task, sample, search)
-    new, old = (left_out_squares(found, rows).mean() for found in (along, usual))
-    return along if new < CLEARLY_BETTER * old else usual
+    return along if beats(left_out_squares(along, rows), CLEARLY_BETTER * left_out_squares(usual, rows)) else usual
 
 
 def _proposals(task: Task, rows: LearningSample, held: int, search: Search) -> list[Proposal]:
