@@ -20,7 +20,8 @@ def standardised(X, y):
 
 
 def along_two_directions(random, rows, features):
-    X, directions = random.standard_normal((rows, features)), random.standard_normal((features, 2)) / features**0.5
+    X, directions = random.standard_normal((rows, features)), random.standard_normal((features, 2))
+    directions /= np.linalg.norm(directions, axis=0)  # a faster sine shows in neither moment, and is missed
     first, second = (X @ directions).T
     return X, np.sin(2 * first) + second**2 + 0.1 * random.standard_normal(rows), directions
 
@@ -107,7 +108,8 @@ def test_per_feature_and_shared_are_honoured_among_many_features(random):
 
 
 def test_wide_fits_on_the_device(cupy, random):
-    X, y, _ = along_two_directions(random, 900, 40)
-    for target in (y, np.sin(2 * X[:, 3]) + 0.1 * random.standard_normal(900)):
+    X, _, directions = along_two_directions(random, 900, 40)
+    for signal in ((X @ directions).prod(axis=1), np.sin(2 * X[:, 3])):
+        target = signal + 0.1 * random.standard_normal(900)
         model = KernelCGRegressor(backend="cupy").fit(cupy.asarray(X[:700]), cupy.asarray(target[:700]))
         assert relative(model.predict(cupy.asarray(X[700:])).get(), target[700:]) < 0.2
