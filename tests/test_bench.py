@@ -48,6 +48,8 @@ def test_kernels_compile_for_every_architecture_and_fit_its_shared_memory():
         "corners",
         "warm",
         "local smooth rough",
+        "wide few_features directions wave million_columns",
+        "surrogates",
     ],
 )
 def test_cpu_benchmarks_run(tmp_path, command):

@@ -23,6 +23,7 @@ def blocks(page, language):
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
     if page.stem == "gpus-and-clusters":  # MPI must not start in this process, which goes on to launch ranks
         for code in blocks(page, "python"):
             subprocess.run([sys.executable, "-c", code], check=True)
