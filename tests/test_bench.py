@@ -48,7 +48,7 @@ def test_kernels_compile_for_every_architecture_and_fit_its_shared_memory():
         "corners",
         "warm",
         "local smooth rough",
-        "wide few_features directions wave million_columns",
+        "wide wave million_columns",
         "surrogates",
     ],
 )

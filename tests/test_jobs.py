@@ -32,7 +32,8 @@ def folder(tmp_path):
 def test_the_example_jobs_run(config, tmp_path):
     shutil.copytree(config.parent, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
     if config.stem != "theorem":  # which is quick, and too cautious for few rows
-        pd.read_csv(tmp_path / "diamonds.csv.gz")[::27].to_csv(tmp_path / "diamonds.csv.gz", index=False)
+        step = 9 if config.stem == "classification" else 27  # it trains on a fifth of its rows
+        pd.read_csv(tmp_path / "diamonds.csv.gz")[::step].to_csv(tmp_path / "diamonds.csv.gz", index=False)
     assert main(["run", str(tmp_path / config.name), "--output", str(tmp_path / "out")]) == 0
     found = metrics(tmp_path)
     assert found.get("test_r2", found.get("test_accuracy")) > (0.97 if config.stem == "diamonds" else 0.7)

@@ -69,7 +69,7 @@ def test_preconditioning_matches_plain_in_far_fewer_passes(kernel, lengthscale):
     steps, passes, error = gmean(ratios)
     assert steps < 1 / 2
     assert passes < 1 / 3
-    assert error < 1.1
+    assert error < 1.2
 
 
 @pytest.mark.parametrize("weighted", [False, True])

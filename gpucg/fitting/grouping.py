@@ -69,5 +69,6 @@ def _blocks(points: Array, seed: int, sample: Sample) -> Blocks:
 def _error(learned: LearnedKernel, blocks: Blocks) -> float:
     """By leave-one-out, at the best ridge that a solve with this kernel could reach."""
     curve = ridge_curve(learned.kernel.block(blocks.x, blocks.x), blocks, blocks.held)
-    reachable = np.abs(np.log(RIDGES / (learned.ridge or RIDGES))) <= np.log(RIVAL_FACTORS.max())
+    planned = np.clip(learned.ridge or RIDGES, RIDGES.min(), RIDGES.max())
+    reachable = np.abs(np.log(RIDGES / planned)) <= np.log(RIVAL_FACTORS.max())
     return float(curve.error[reachable].min())

@@ -154,7 +154,7 @@ def _has_settled(residual: Array, error: Array) -> bool:
     steps = len(error) - 1
     if folds[-1] <= 1e-7 * folds[0]:  # solved exactly
         return True
-    if folds[-1] <= 0.3 * folds[0] and _is_flat(error, 2 + steps // 3, 0.01):
+    if folds[-1] <= 0.3 * folds[0] and _is_flat(error, max(3, 2 + steps // 3), 0.01):
         return True
     if folds[-1] <= 0.03 * folds[0] and not still_improving(error, patience=6):  # it overfits
         return True
