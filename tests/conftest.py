@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -9,6 +10,9 @@ from tests.standins import fake_cuda
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+# Tests start more ranks than there may be cores, and MPICH's waiting ranks would spin.
+os.environ |= {"MPIR_CVAR_POLLS_BEFORE_YIELD": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
 
 HAS_GPU = devices.obstacle("cupy") is None
 

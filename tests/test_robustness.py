@@ -94,9 +94,15 @@ def test_one_outlier_in_y_is_pointed_out(make):
 
 def test_a_noise_free_chirp_is_fitted_closely(make):
     X, between = np.linspace(0, 1, 200)[:, None], np.linspace(0.002, 0.95, 300)[:, None]
-    model = make().fit(X, np.sin(60 * X[:, 0] ** 4))
+    model = make(kernel="matern32").fit(X, np.sin(60 * X[:, 0] ** 4))
     assert rmse(model.predict(X), np.sin(60 * X[:, 0] ** 4)) < 0.01
     assert rmse(model.predict(between), np.sin(60 * between[:, 0] ** 4)) < 0.01
+
+
+def test_the_defaults_fit_a_noise_free_chirp_closely():
+    X, between = np.linspace(0, 1, 200)[:, None], np.linspace(0.002, 0.95, 300)[:, None]
+    model = KernelCGRegressor().fit(X, np.sin(60 * X[:, 0] ** 4))
+    assert rmse(model.predict(between), np.sin(60 * between[:, 0] ** 4)) < 0.001
 
 
 def test_noise_gives_about_the_mean_and_a_constant_exactly(make, random):
