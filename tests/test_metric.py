@@ -151,3 +151,11 @@ def test_a_constant_column_has_no_effect(random, kernel):
 def test_close_times_and_tiny_units_are_not_constant(random):
     x = np.c_[1.7e9 + random.integers(2, size=50), 1.7e9 + random.random(50), 1e-20 * random.random(50)]
     assert varies(x).all()
+
+
+@pytest.mark.parametrize("sentinel", [1e9, 1e30])
+def test_a_sentinel_does_not_change_who_is_near(random, sentinel):
+    x = np.arange(600.0)[:, None]
+    x[-1] = sentinel
+    rows = Neighbours(LearningSample(x, np.arange(600)[:, None], np.ones(600)), x).blocks((0,), 5, 20).y[:, :, 0]
+    assert (np.ptp(rows, axis=1) <= 20).all()

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from sklearn.metrics import roc_auc_score
 
-from gpucg import KernelCGRegressor, load
+from gpucg import KernelCGClassifier, KernelCGRegressor, load
+from gpucg.metric.classes import Classes
+from gpucg.metric.warps import Quantiles
 from gpucg.operators.geometry import Geometry, Warp
 from gpucg.operators.sums import Part, SumKernel, weighted_sum
 from gpucg_kernels.formulas import LINEAR, gaussian, laplacian
@@ -83,3 +86,26 @@ def test_more_features_than_rows_stay_near_a_shared_scale(random):
     own, shared = (KernelCGRegressor(lengthscale=kind).fit(X[:100], y[:100]) for kind in ("per_feature", "shared"))
     assert np.ptp(own.lengthscale_) > 0
     assert rmse(own.predict(X[100:]), y[100:]) < 1.05 * rmse(shared.predict(X[100:]), y[100:])
+
+
+def test_a_sharp_boundary_is_ranked_better_than_by_squared_error(random, monkeypatch):
+    X = random.uniform(-1, 1, (5000, 6))
+    y = np.sin(2 * X[:, :3]).sum(axis=1) + X[:, 3] * X[:, 4] > 0
+
+    def misranked():
+        model = KernelCGClassifier().fit(X[:1500], y[:1500])
+        return 1 - roc_auc_score(y[1500:], model.decision_function(X[1500:]))
+
+    by_log_loss = misranked()
+    monkeypatch.setattr(Classes, "of", lambda y: None)
+    assert by_log_loss < misranked()
+
+
+def test_a_warp_that_levels_off_goes_on_doing_so(random):
+    x = np.c_[np.exp(3 * random.standard_normal(4000)), random.random(4000)]
+    quantiles = Quantiles.of(x)
+    scores, straight = (quantiles.continued(warp) for warp in (quantiles.normal_scores(), quantiles.straight()))
+    top, far = x.max(axis=0, keepdims=True), 3 * x.max(axis=0, keepdims=True)
+    true_rise, unbent = np.log(3) / 3, quantiles.normal_scores()
+    assert 0 < (scores(far) - scores(top))[0, 0] < 2 * true_rise < (unbent(far) - unbent(top))[0, 0]
+    np.testing.assert_allclose(straight(far) - straight(top), far - top)
