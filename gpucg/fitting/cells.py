@@ -83,6 +83,7 @@ class CellFitter:
             ADAPTING_EFFORT * self.effort,
             runtime,
             request,
+            rechooses_family=True,
         )
 
         def estimate() -> Ridge:

@@ -10,7 +10,7 @@ from gpucg.data.rows import Data, Sample
 from gpucg.metric.descent import Descent
 from gpucg.metric.hyperparameters import Hyperparameters
 from gpucg.metric.learning import KernelRequest, LearnedKernel, draw_samples
-from gpucg.metric.search import FEWEST_ROWS, Found
+from gpucg.metric.search import FEWEST_ROWS, Found, best_family
 from gpucg.metric.terms import Term
 from gpucg.operators.lazy import USERS_OWN, LazyKernel
 from gpucg.operators.sums import Part, SumKernel, parts_of, weighted_sum
@@ -30,6 +30,7 @@ def refine_kernel(
     effort: float,
     runtime: Runtime,
     request: KernelRequest = DEFAULT_REQUEST,
+    rechooses_family: bool = False,
 ) -> tuple[LearnedKernel, Sample]:
     """As `learn_kernel`, by a short descent on the parent's weights, length scales, mixing and ridge.
 
@@ -47,7 +48,12 @@ def refine_kernel(
             start = replace(start, ridge=ridge * start.mean_diagonal(usual.x))
             descent = Descent.suited_to(sample, data.rows, effort, seed, runtime.map)
             descent = replace(descent, steps=min(descent.steps, effort * EVALUATIONS / descent.batches))
-            found = Found.of(descent(usual, start, 1.0, PACE), usual)
+            current = descent(usual, start, 1.0, PACE)
+            if rechooses_family and len(request.families) > 1 and parts[0].profile in request.families:
+                rechosen = best_family(request.families, usual, current, descent)
+                if rechosen.terms[0].profile != parts[0].profile:
+                    current = descent(usual, rechosen, 1.0, PACE)
+            found = Found.of(current, usual)
             return LearnedKernel(weighted_sum(found.parts), found.ridge, effort)
 
         learned = runtime.decide("kernel", LearnedKernel, refine, {USERS_OWN: parts[0].profile})

@@ -92,7 +92,7 @@ def learn(families: list[Profile], sample: Sample, units: list[Array], most: Fle
         descent = replace(descent, steps=ONE_SCALE * descent.steps)
     current = descent.among_nearest()(sample, current, ALONE)
     if len(families) > 1:
-        current = _best_family(families, sample, current, descent)
+        current = best_family(families, sample, current, descent)
         further = (rough_term(sample, quantiles, current.terms[0]), *linear_terms(sample)) if quantiles else ()
         current = replace(current, terms=current.terms + further)
     current = descent(sample, current, TOGETHER)
@@ -114,9 +114,7 @@ def _freed(term: Term, most: Flexibility, quantiles: Quantiles | None) -> Term:
     return term.with_bends(quantiles) if quantiles else term
 
 
-def _best_family(
-    families: list[Profile], sample: Sample, current: Hyperparameters, descent: Descent
-) -> Hyperparameters:
+def best_family(families: list[Profile], sample: Sample, current: Hyperparameters, descent: Descent) -> Hyperparameters:
     comparison, first = Comparison(sample, current, descent, FAMILY_BLOCKS), current.terms[0]
     trials = descent.map(comparison.tuned, [current.with_first(replace(first, profile=each)) for each in families])
     price = min(_solving_cost(descent.rows, current), MOST_PRICE)
