@@ -79,3 +79,10 @@ def test_class_weights_are_sample_weights_and_raise_a_rare_classes_recall():
     assert np.array_equal(named.dual_coef_, by_row.dual_coef_)
     before, after = (recall_score(wanted, model.predict(Xt), pos_label="rare") for model in (plain, balanced))
     assert after > before + 0.3
+
+
+@pytest.mark.parametrize("weight", [1e-9, 1e-2])
+def test_light_rows_do_not_hide_the_noise(weight):
+    X, y, *_ = problem(600, noise=0.2)
+    model = KernelCGRegressor().fit(X, y, np.where(np.arange(600) % 4, 1, weight))
+    assert model.noise_std_ == pytest.approx(0.2, rel=0.3)

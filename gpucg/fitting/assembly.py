@@ -7,7 +7,7 @@ import numpy as np
 
 from gpucg.data.rows import Data, take
 from gpucg.data.runs import Runs
-from gpucg.data.weights import priority_sample
+from gpucg.data.weights import effective_count, priority_sample
 from gpucg.fitting.attempt import Attempt
 from gpucg.fitting.settings import Settings
 from gpucg.model.evidence import Examples, Labels
@@ -16,6 +16,7 @@ from gpucg.model.functions import Function
 from gpucg.model.model import Model
 from gpucg.model.packing import PackedRows
 from gpucg.operators.stored import StoredKernel
+from gpucg.operators.sums import SumKernel
 from gpucg.runtime.communicator import Communicator
 from gpucg.solvers.problem import Problem
 from gpucg.solvers.solution import Solution
@@ -94,7 +95,7 @@ def make_model(
         others=others,
         weights=np.concatenate([held.weights, other_weights]),
         parts=_parts(rows, data, settings),
-        tuned=(1 + settings.kernel.learns_scales * features) / len(data.y),
+        tuned=_tuned_per_row(function, features, runs, settings),
         forward=settings.kernel.forward or _are_forecasts(runs),
         refitted=not stored and _is_worth_refitting(data, held, settings),
         X=None if stored else to_host(take(data.X, rows)),
@@ -188,6 +189,13 @@ def _parts(rows: Array, data: Data, settings: Settings) -> Array:
     if data.groups is not None or settings.draws_folds:
         units = np.random.default_rng(settings.seed).permutation(len(distinct))[units]
     return (units * PARTS // len(distinct)).astype(np.uint8)
+
+
+def _tuned_per_row(function: Function, features: int, runs: Runs, settings: Settings) -> float:
+    """A scale for each feature, and half as many again for each further part, which is held more tightly."""
+    parts = len(function.kernel.parts) if isinstance(function.kernel, SumKernel) else 1
+    rows = runs.labelled if runs.weight is None else effective_count(runs.weight)
+    return (1 + settings.kernel.learns_scales * features * (1 + parts) / 2) / rows
 
 
 def _unseen_fold(runs: Runs, settings: Settings) -> int:

@@ -18,7 +18,7 @@ SCATTERED_CELLS = 6
 """Small cells that are tried first, all over the data."""
 TRIAL_CELLS = 2
 """Of each larger size."""
-WORTH_CELLS, WORTH_LARGEST = 0.985, 0.8
+WORTH_CELLS, WORTH_LARGEST = 0.985, 0.85
 """To what fraction the held-out squared error must fall: for cells at all, and for still larger ones to be tried."""
 GAIN_PER_SECOND, MOST_GAIN = 0.003, 0.06
 """The part of that error which a costlier design must remove: for each further second, and however long it takes."""

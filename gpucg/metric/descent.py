@@ -15,7 +15,7 @@ from gpucg.metric.neighbours import Neighbours, least_spread
 from gpucg.metric.ridge import least_learned_ridge
 from gpucg.metric.terms import Values
 from gpucg.metric.warps import KINK_ERROR
-from gpucg_kernels.arrays import on_device
+from gpucg_kernels.arrays import on_device, to_host
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 """Calls a function on each item, perhaps on several threads or processes."""
@@ -40,6 +40,8 @@ PRIORS = {"gains": 1.5, "bends": 0.4, "mixing": 0.15}
 """Standard deviations: of the gains about their mean, of each bend, and of the length of each row of the mixing."""
 ROWS_PER_FEATURE = 2
 """With this many, the priors' variances are halved. With fewer, the features can fit the noise between them."""
+EVENNESS_POWER = 32
+"""A few repeated rows leave most of the likelihood's share, and a bootstrap's weights almost none."""
 LIKELIHOOD_ROWS = 2500
 """With this many rows the likelihood is half of the loss. It overfits less than the leave-one-out error, but it
 trusts a model that suits heavy tails badly, so its share fades as the rows grow. Classes do without it."""
@@ -92,7 +94,7 @@ class Descent:
 
     def __call__(self, sample: Sample, current: Hyperparameters, share: float, pace: float = 1.0) -> Hyperparameters:
         """Take that `share` of the steps."""
-        steps = round(share * self.steps)
+        steps, likelihood = round(share * self.steps), _likelihood_share(sample)
         random, usual = np.random.default_rng((self.seed, steps)), dict[int, Usual]()
         adams = [Adam({name: RATES[name] for name in values}) for values in current.values]
         for step in range(steps):
@@ -100,7 +102,7 @@ class Descent:
                 neighbours = Neighbours(sample, current.points(sample.x))
             draws = range(step * self.batches, (step + 1) * self.batches)
             levels = [_level(draw, current.shares, random) for draw in draws]
-            evaluate = partial(self._evaluate, current, neighbours, usual, steps)
+            evaluate = partial(self._evaluate, current, neighbours, usual, likelihood, steps)
             found = self.map(evaluate, list(zip(draws, levels, strict=True)))
             usual |= {level: each.usual for level, each in zip(levels, found, strict=True)}
             slowing = min(1, 2 * (1 - step / steps))  # it falls to zero over the second half
@@ -114,12 +116,24 @@ class Descent:
         return current
 
     def _evaluate(
-        self, current: Hyperparameters, near: Neighbours, usual: dict[int, Usual], key: int, item: tuple[int, int]
+        self,
+        current: Hyperparameters,
+        near: Neighbours,
+        usual: dict[int, Usual],
+        likelihood: float,
+        key: int,
+        item: tuple[int, int],
     ) -> Evaluation:
         draw, level = item
         blocks = near.blocks((self.seed, key, draw), self.blocks, self.block_rows, self.spreads[level])
-        likelihood = 0.0 if blocks.classes else 1 / (1 + (len(near.sample) / LIKELIHOOD_ROWS) ** 3)
-        return current.evaluate(blocks, usual.get(level), likelihood)
+        return current.evaluate(blocks, usual.get(level), 0.0 if blocks.classes else likelihood)
+
+
+def _likelihood_share(sample: Sample) -> float:
+    """It reads a weight as a precision. Where weights are counts, it would trade the ridge for a spiky part."""
+    weight = to_host(sample.weight)
+    evenness = np.exp(np.log(weight / weight.mean()).mean())
+    return float(evenness**EVENNESS_POWER / (1 + (len(sample) / LIKELIHOOD_ROWS) ** 3))
 
 
 def _level(draw: int, shares: tuple[float, ...], random: np.random.Generator) -> int:

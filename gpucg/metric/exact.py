@@ -16,7 +16,7 @@ from gpucg.metric.lines import in_patches
 from gpucg.metric.sample import LearningSample
 from gpucg.metric.search import Found
 from gpucg.operators.sums import weighted_sum
-from gpucg_kernels.arrays import Array
+from gpucg_kernels.arrays import Array, to_host
 from gpucg_kernels.formulas import Profile, gaussian, matern52
 
 SMOOTH = (gaussian, matern52)
@@ -36,6 +36,8 @@ ROUGHER_SCALE = 4.0
 DETAIL = 100
 """A second part starts at this many times the ridge, which starts as many times smaller."""
 SHORTENED_ROWS, SHORTENINGS, SHORTENING = 2048, 4, 0.7
+PATCH_FOLDS, LINES_RIDGE = 8, 1e-10
+"""Rows on a line are so close that no smaller ridge can be factorised."""
 LEAST_RIDGE = 1e-12
 """With a smaller one, a few thousand rows cannot be factorised."""
 WORTH_DETAIL = 0.95
@@ -70,8 +72,13 @@ def learn_if_exact(
             return usual
         start = Process.of(smooth[0], weighted_sum(usual.parts).lengthscale.clip(*np.exp(LOG_SCALES)), FIRST_RIDGE)
     best = _likeliest_family(smooth, some, start, steps)
-    if best.process.ridge > EXACT_RIDGE or getattr(in_patches(sample), "patched", False):
+    if best.process.ridge > EXACT_RIDGE:
         return usual or otherwise()
+    if getattr(lines := in_patches(sample), "patched", False):
+        # Further rows add detail only along the lines, and rounding then shortens the scales across them.
+        process = probe.process if usual is None else best.process
+        rivals = Exact.like(replace(process, ridge=max(process.ridge, LINES_RIDGE))), usual or otherwise()
+        return min(rivals, key=lambda found: _between_patches(found, lines))
     process, error = best.process, best.error
     many = moved(rows[:SCANNED_ROWS], np)
     if may_sum and len(rows) >= FULL_ROWS + 2 * HARD_ROWS:
@@ -84,6 +91,15 @@ def learn_if_exact(
     usual = usual or otherwise()
     exact_error, usual_error = (left_out_squares(found, rows).mean() for found in (Exact.like(process), usual))
     return Exact.like(process) if exact_error < WORTH_FLOAT64 * usual_error else usual
+
+
+def _between_patches(found: Found, lines: Sample) -> float:
+    """The squared error where whole patches are left out. Neighbours on a row's own line would flatter any kernel."""
+    assert isinstance(lines, LearningSample)
+    some = moved(lines[: 2 * FULL_ROWS], np)
+    parts = to_host(lines.group[: 2 * FULL_ROWS]) % PATCH_FOLDS
+    folds = (residuals(found, some[parts != part], some[parts == part]) for part in np.unique(parts))
+    return float(np.mean(np.concatenate(list(folds)) ** 2))
 
 
 def _likeliest_family(smooth: list[Profile], sample: Sample, start: Process, steps: int) -> Likelihood:

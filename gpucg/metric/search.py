@@ -38,6 +38,8 @@ DOUBT = 1.0
 SMOOTHNESS: dict[Profile, int] = {matern52: 1, cauchy: 2, gaussian: 3}
 """Smoother families take more passes, and blocks flatter them. Each step up must gain the cost of the solve."""
 MOST_PRICE = 0.15
+SMOOTH_ON_LINES = 50 * KINK_ERROR
+"""Of the targets' variance, left in patches that are far wider than the gaps between the lines."""
 
 
 class Search(NamedTuple):
@@ -96,8 +98,18 @@ def learn(families: list[Profile], sample: Sample, units: list[Array], most: Fle
         further = (rough_term(sample, quantiles, current.terms[0]), *linear_terms(sample)) if quantiles else ()
         current = replace(current, terms=current.terms + further)
     current = descent(sample, current, TOGETHER)
-    current = _pruned(sample, current, descent) if quantiles else current
+    if quantiles and _is_smooth_on_lines(sample, current, descent):
+        current = descent(sample, replace(current, terms=(current.terms[0].without_warp(),)), TOGETHER)
+    elif quantiles:
+        current = _pruned(sample, current, descent)
     return Found.of(descent(sample, current, SETTLING, SETTLING_PACE), sample)
+
+
+def _is_smooth_on_lines(sample: Sample, current: Hyperparameters, descent: Descent) -> bool:
+    """Between lines no row shows the kinks of a warp or of a further part, which would then be most of the error."""
+    if not getattr(sample, "patched", False):
+        return False
+    return Comparison(sample, current, descent, FAMILY_BLOCKS).trial(current).error < SMOOTH_ON_LINES
 
 
 def _has_distinct_rows(x: Array) -> bool:
@@ -128,16 +140,15 @@ def best_family(families: list[Profile], sample: Sample, current: Hyperparameter
 
 def _pruned(sample: Sample, whole: Hyperparameters, descent: Descent) -> Hyperparameters:
     """Drop each part in turn, and then the warp, unless it gains enough to keep."""
-    unseen = KINK_ERROR if getattr(sample, "patched", False) else 0.0
     gain = min(_solving_cost(descent.rows, whole), MOST_GAIN) - DOUBT * sample.x.shape[1] / len(sample)
     comparison = Comparison(sample, whole, descent, PRUNING_BLOCKS)
     best = comparison.trial(whole)
     for term in reversed(whole.terms):
         if fewer := best.hyperparameters.without(term.start):
             trial = comparison.tuned(fewer) if term.profile == laplacian and gain > 0 else comparison.trial(fewer)
-            best = trial if trial.error < best.error * (1 + gain) + unseen else best
+            best = trial if trial.error < best.error * (1 + gain) else best
     trial = comparison.trial(best.hyperparameters.with_first(best.hyperparameters.terms[0].without_warp()))
-    return (trial if trial.error < best.error + unseen else best).hyperparameters
+    return (trial if trial.error < best.error else best).hyperparameters
 
 
 def _solving_cost(rows: int, current: Hyperparameters) -> float:

@@ -20,7 +20,7 @@ from gpucg_kernels.threads import in_order
 
 HOST_CELL_ROWS, DEVICE_CELL_ROWS = 2000, 32_000
 """In the smallest cells. With fewer, set-up and launches would outweigh the products."""
-HALVINGS = (0, 3, 5)
+HALVINGS = (0, 2, 5)
 """The sizes of cell among which trials choose, as doublings of the smallest."""
 ROWS_PER_CENTRE = 100
 """The base has seen the rows that cells hold out. With fewer rows for each centre, that would flatter the cells."""

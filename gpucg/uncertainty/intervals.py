@@ -20,6 +20,8 @@ UNFAMILIAR_MARGIN = 1.2
 """Its overconfidence there is measured on a few regions, so only to about this factor."""
 OPTIMISM_PER_TUNED, MOST_USUAL_OPTIMISM = 2.0, 0.15
 """As logarithms. They were measured on fits of 20 to 600 rows."""
+OPTIMISM_SPREAD = 0.5
+"""Its deviation from fit to fit, as a fraction of the usual value."""
 
 
 class Folding(NamedTuple):
@@ -82,5 +84,6 @@ def _without_optimism(scores: Array, weights: Array, folding: Folding, independe
     honest, flattered = (np.average(scores[rows], weights=weights[rows]) for rows in (unseen, ~unseen))
     relative_variance = np.average((scores / np.where(unseen, honest, flattered) - 1) ** 2, weights=weights)
     doubt = relative_variance * (1 / effective_count(weights[unseen]) + 1 / effective_count(weights[~unseen]))
-    optimism = usual + (np.log(honest / flattered) - usual) * usual**2 / (usual**2 + doubt / independence)
+    variety = (OPTIMISM_SPREAD * usual) ** 2
+    optimism = usual + (np.log(honest / flattered) - usual) * variety / (variety + doubt / independence)
     return scores * np.exp(max(optimism, 0) * ~unseen)
