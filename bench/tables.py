@@ -57,7 +57,7 @@ def ours(classes: bool, frame: pd.DataFrame) -> Any:
 
 
 def catboost(classes: bool, frame: pd.DataFrame) -> Any:
-    from catboost import CatBoostClassifier, CatBoostRegressor  # type: ignore[import-untyped]
+    from catboost import CatBoostClassifier, CatBoostRegressor
 
     text = list(frame.select_dtypes("category"))
     return (CatBoostClassifier if classes else CatBoostRegressor)(

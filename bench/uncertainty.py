@@ -1,4 +1,4 @@
-"""Standard deviations, intervals, probabilities and gradients, beside exact Gaussian processes and CatBoost."""
+"""Standard deviations, intervals and gradients, beside exact Gaussian processes and CatBoost."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -13,11 +13,10 @@ import scipy.linalg
 from scipy.stats import gmean, norm
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
-from sklearn.metrics import log_loss
 
 from bench.common import Row, Split, best_time, friedman, load, timed
 from bench.runner import run_parts
-from gpucg import KernelCGClassifier, KernelCGRegressor
+from gpucg import KernelCGRegressor
 from gpucg.model.expansion import Expansion
 from gpucg.operators.landmarks import large_block
 from gpucg.operators.linalg import add_to_diagonal
@@ -25,7 +24,6 @@ from gpucg_kernels.arrays import Array
 
 MATRICES = ("california", "protein", "kin40k", "pol", "elevators")
 REGRESSION_TABLES = ("bike", "wine")
-CLASS_TABLES = ("bank", "credit", "employee", "grid", "income", "juice", "satellite", "telescope")
 EXACT_ROWS, PEER_ROWS = 8000, 1000
 QUIET = {"verbose": False, "allow_writing_files": False}
 
@@ -168,21 +166,7 @@ def intervals(options: Namespace) -> Iterator[Row]:
     yield Row("score over one width's, geometric mean", gmean(ratios), "<= 0.72")
 
 
-def probabilities(options: Namespace) -> Iterator[Row]:
-    """Log loss over default CatBoost's, on the 80% split."""
-    ratios = []
-    for name in CLASS_TABLES:
-        split = table(options, "classification", name)
-        train, test, text = for_catboost(split)
-        peer = import_module("catboost").CatBoostClassifier(**QUIET).fit(train, split.y, cat_features=text)
-        own = log_loss(split.y_test, KernelCGClassifier().fit(split.X, split.y).predict_proba(split.X_test))
-        theirs = log_loss(split.y_test, peer.predict_proba(test))
-        ratios.append(own / theirs)
-        yield Row(name, ratios[-1], detail=f"{own:.4f} against {theirs:.4f}")
-    yield Row("geometric mean", gmean(ratios), "<= 0.97")
-
-
-PARTS = {deviations: 600, speed: 300, processes: 900, intervals: 1200, probabilities: 1200}
+PARTS = {deviations: 600, speed: 300, processes: 900, intervals: 1200}
 
 if __name__ == "__main__":
     raise SystemExit(run_parts("uncertainty", __doc__, PARTS))

@@ -116,7 +116,8 @@ class CellFitter:
             entries = runtime.map(fit_one, list(cells.items()), side_by_side)
             return [unpack(entry, CellFit, context) for entry in entries]
 
-        return runtime.decide(key, list[CellFit], compute, context)
+        # Every rank already has the same cells, so only a checkpoint needs them packed again.
+        return runtime.decide(key, list[CellFit], compute, context) if runtime.journal else compute()
 
     def _fit(self, leaf: int, members: Members, X: Array, refines: bool, runtime: Runtime) -> CellFit:
         seed, rows = self.settings.seed, members.rows
