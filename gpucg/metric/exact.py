@@ -95,7 +95,7 @@ def learn_if_exact(
 
 def _between_patches(found: Found, lines: Sample) -> float:
     """The squared error where whole patches are left out. Neighbours on a row's own line would flatter any kernel."""
-    assert isinstance(lines, LearningSample)
+    assert isinstance(lines, LearningSample) and lines.group is not None
     some = moved(lines[: 2 * FULL_ROWS], np)
     parts = to_host(lines.group[: 2 * FULL_ROWS]) % PATCH_FOLDS
     folds = (residuals(found, some[parts != part], some[parts == part]) for part in np.unique(parts))
