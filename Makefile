@@ -8,8 +8,10 @@ DEVELOPING := .venv/.developing$(EXTRA)
 demo: $(INSTALLED)
 	$(BIN)/gpucg run configs/diamonds.yaml
 
+# Many tests start a process, which should find its bytecode. BLAS's idle threads would spin beside the other workers.
 test: $(DEVELOPING)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m compileall -q gpucg kernels bench tests
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(DEVELOPING)
 	$(BIN)/ruff check .

@@ -21,13 +21,16 @@ if sys.argv[1] == "fail":
     KernelCGRegressor(n_centers=10, comm=comm).fit(X, y)
 
 for solver in ("plain", "preconditioned", "projected"):
-    scales = "auto" if solver == "preconditioned" else 2  # learning takes many exchanges, which crowded ranks make slow
+    scales = (
+        "shared" if solver == "preconditioned" else 2
+    )  # learning takes many exchanges, which crowded ranks make slow
     fixed = KernelCGRegressor(lengthscale=scales, solver=solver, stopping=6, dtype="float64", comm=comm)
     results[f"fixed {solver}"] = clone(fixed).fit(X, np.c_[y, y + X[:, 0]], 1 + X[:, 1] ** 2).predict(Xt)
     results[f"fixed {solver} on two rows"] = fixed.fit(X[:2], y[:2]).predict(Xt[:5])
     results[f"default {solver}"] = (
         KernelCGRegressor(lengthscale=scales, solver=solver, max_time=600, comm=comm).fit(X, y).predict(Xt)
     )
+results["fixed sum"] = KernelCGRegressor(stopping=6, comm=comm).fit(X[:120], y[:120]).predict(Xt)
 policy.HOST_CELL_ROWS, policy.HALVINGS = 200, (0, 1)
 for solver in ("local", "direct", "factorised"):
     results[f"default {solver}"] = KernelCGRegressor(lengthscale=2, solver=solver, comm=comm).fit(X, y).predict(Xt)

@@ -1,5 +1,6 @@
 """A low-rank approximation of a kernel, on landmarks that randomly pivoted Cholesky picks."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from gpucg_kernels.arrays import Array, is_sparse, namespace, on_device, squared
 from gpucg_kernels.threads import in_order, threaded_blas
 
 TILE_ENTRIES = 2**16
+THREADED_ORDER = 800
+"""A smaller factorisation, such as any cell's, gains nothing from threads."""
 
 
 def large_block(kernel: Kernel, x: Array, z: Array, dtype: str = "float64") -> Array:
@@ -109,7 +112,8 @@ class PivotedCholesky:
     def landmarks(self) -> Landmarks:
         points = self.pool[self.xp.asarray(self.pivots)]
         gram = add_to_diagonal(large_block(self.kernel, points, points), self.jitter)
-        with threaded_blas():
+        # BLAS's threads are process-wide, so asking for them would change the rounding in cells fitted beside this one.
+        with threaded_blas() if len(gram) > THREADED_ORDER else nullcontext():
             return Landmarks(points, inverse_cholesky(gram), self.residual)
 
     def _columns(self, points: Array) -> Array:
