@@ -57,7 +57,8 @@ def _solve(plan: Plan, problem: Problem, offset: Array, rules: Rules, runtime: R
     solutions = []
     for start in range(0, len(targets), batch):
         own, share = slice(start, start + batch), batch / (len(targets) - start)
-        batch_stopping = replace(stopping, rules=stopping.rules and stopping.rules[own])
+        rules_of_batch, telling_rows = stopping.rules and stopping.rules[own], stopping.telling_rows
+        batch_stopping = replace(stopping, rules=rules_of_batch, telling_rows=telling_rows and telling_rows[own])
         solution = prepared.solve(targets[own], batch_stopping, runtime.within(f"targets from {start}").hurried(share))
         too_large = solution.stages.nbytes * len(targets) / batch > min(MOST_STAGE_BYTES, runtime.memory_limit // 8)
         solutions.append(replace(solution, stages=None) if too_large else solution)

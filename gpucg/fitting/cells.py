@@ -136,7 +136,8 @@ class CellFitter:
             learned.kernel, data, Runs.of(data, folds, runtime.xp), Spectrum(learned.kernel, data, sample, seed)
         )
         policy = self._policy(problem, learned, runtime)
-        refinement = Refinement(problem, offset[fitted], Rules(self.settings.stopping, []), policy, runtime)
+        rules = Rules(self.settings.stopping, [], self._telling_rows(rows[problem.runs.held_rows], fitted))
+        refinement = Refinement(problem, offset[fitted], rules, policy, runtime)
         best = refinement.refined(refinement.attempt(policy.first()))
         solution = best.solution.among(fitted, whole.y[best.solution.held_rows] - offset)
         function = make_expansion(problem, solution, offset, self.settings)
@@ -151,6 +152,14 @@ class CellFitter:
             return list(range(data.y.shape[1]))
         present = to_host(take(data.y, rows).max(axis=0)) > 0
         return [target for target, has_rows in enumerate(present) if has_rows]
+
+    def _telling_rows(self, held: Array, fitted: list[int]) -> list[int] | None:
+        """Only a class's own rows can show that it was worth fitting, and a cell may hold out few of them or none."""
+        data = self.problem.data
+        if not data.classes:
+            return None
+        members = (to_host(take(data.y, held)) > 0).sum(axis=0)[fitted]
+        return [int(count) for count in np.minimum(members, len(held) - members)]
 
     def _data(self, rows: Array, X: Array) -> tuple[Data, tuple[Fold, ...]]:
         whole = self.problem.data

@@ -43,12 +43,13 @@ class Rules:
     request: StoppingRequest
     constants: list[Discrepancy]
     """One for each target under a `Discrepancy`, and otherwise none."""
+    telling_rows: list[int] | None = None
 
     def under(self, plan: Plan, problem: Problem, dtype: str) -> Stopping:
         request, rule = self.request, self.request.rule
         most_steps = request.most_steps or max(DEFAULT_MAX_ITER, rule if isinstance(rule, int) else 0)
         rules, ridges = self._rules(problem, dtype), self._ridges(plan, problem)
-        return Stopping(request.method, rules, ridges, most_steps, plan.last_step)
+        return Stopping(request.method, rules, ridges, most_steps, plan.last_step, self.telling_rows)
 
     def _rules(self, problem: Problem, dtype: str) -> list[Rule] | None:
         request, targets = self.request, problem.data.y.shape[1]

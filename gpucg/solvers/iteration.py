@@ -72,7 +72,8 @@ def solve_system(system: System, runs: Runs, targets: Targets, stopping: Stoppin
         return image["product"]
 
     lanczos = Lanczos(multiply, _recalled_rhs(system.rhs, runtime), dtype)
-    rules = stopping.rules or [doubting(system.validated, len(runs.held_rows))] * len(targets)
+    telling_rows = stopping.telling_rows or [len(runs.held_rows)] * len(targets)
+    rules = stopping.rules or [doubting(system.validated, count) for count in telling_rows]
     unit = xp.asarray(residual_unit(stopping.method, runs.counts))[:, None, None]
     supervisor = _Supervisor(system.memory.passes_within(runtime.budget), stopping.last_step, runtime)
     runtime.display.begin(*system.cost)

@@ -119,6 +119,8 @@ class Stopping:
     most_steps: int
     last_step: int | None = None
     """Stop here as if time had run out."""
+    telling_rows: list[int] | None = None
+    """For each target, how many held-out rows can show a gain, if not all of them can."""
 
 
 class Prepared(Protocol):
